@@ -1,0 +1,3072 @@
+"""Tests for Dumbwaiter, and the fake of GitHub and GitLab that they run against.
+
+    python -m unittest                   the tests
+    python test_dumbwaiter_mcp.py demo   a pull request's life, played to the real server process
+
+Each section uses only those above it.
+
+    1. Pull requests   the state behind the fake, and the things that happen to it
+    2. The fake        that state as each host's API shows it, over HTTP
+    3. Timelines       CI histories that mislead waiters, each with its right answer
+    4. Drivers         the server as a process, and its tools in this one
+    5. Behaviour       one set of stories for both hosts, then what is particular to each
+    6. Simulations     seeded histories whose truth is known
+    7. Interfaces      settings, arguments, results, MCP, tasks, the command line
+    8. Promises        faults, quota, storage, clocks, processes
+    9. Demo
+"""
+
+import contextlib
+import email.utils
+import hashlib
+import http.server
+import itertools
+import json
+import os
+import queue
+import random
+import re
+import select
+import shutil
+import signal
+import socket
+import sqlite3
+import ssl
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+import unittest
+from datetime import datetime, timedelta, timezone
+from types import SimpleNamespace as Record
+from unittest import mock
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+import dumbwaiter_mcp as dw
+
+TOKENS = {"github": "ghp_dummy0123456789abcdef", "gitlab": "glpat-dummy0123456789"}
+RUNNING = None  # The result of a job that has none yet.
+
+# ======================================================================================================================
+# 1. Pull requests: the state behind the fake, and the things that happen to it
+# ======================================================================================================================
+
+
+class Pull:
+    """A pull request or a merge request. Results are in GitHub's words."""
+
+    def __init__(self, clock, project="acme/widgets", number=42):
+        self.now, self.project, self.number = clock, project, number
+        self.ids = itertools.count(1000)
+        self.head = self.tip = self.new_sha()
+        self.state, self.draft, self.merge_state = "open", False, "blocked"
+        self.updated = clock() - 3600
+        self.branch, self.fork_deleted, self.stars = "fix/gear#1", False, 0
+        self.runs, self.checks, self.statuses = [], [], []
+        self.required, self.protected = [], []  # By a ruleset, and by branch protection.
+        self.comments, self.reviews, self.reactions, self.bots = [], [], [], set()
+
+    def new_sha(self):
+        return hashlib.sha1(f"{self.number} {next(self.ids)}".encode()).hexdigest()
+
+    def record(self, into, **fields):
+        into.append(Record(**{"id": next(self.ids), "at": self.now(), "sha": self.tip, **fields}))
+        return into[-1]
+
+    def push(self, landed=True):
+        self.tip, self.updated = self.new_sha(), self.now()
+        self.head = self.tip if landed else self.head
+        return self.tip
+
+    def merge(self):
+        self.state, self.updated = "merged", self.now()
+
+    # -- CI
+
+    def run(self, name="CI", event="pull_request", result="as its jobs", **more):
+        more.update(attempt=1, started=self.now(), jobs=[], old_jobs=[])
+        return self.record(self.runs, name=name, event=event, result=result, **more)
+
+    def job(self, name, result=RUNNING, run=None, log=b"", **more):
+        run = run or next((run for run in reversed(self.runs) if run.sha == self.tip), None) or self.run()
+        more = {"optional": False, "kind": "job", **more}
+        return self.record(run.jobs, name=name, result=result, ended=self.now(), log=log, run=run, **more)
+
+    def finish(self, job, result="success"):
+        job.result, job.ended = result, self.now()
+
+    def rerun(self, run):
+        """Queues another attempt. Until they are replaced, the old jobs stay listed."""
+        run.old_jobs, run.jobs, run.result = run.jobs, [], "as its jobs"
+        run.attempt, run.started = run.attempt + 1, self.now()
+
+    def check(self, name, result=RUNNING, app=7, summary=None):
+        """A check run from an app other than Actions."""
+        return self.record(self.checks, name=name, result=result, ended=self.now(), app=app, summary=summary)
+
+    def status(self, name, result):
+        return self.record(self.statuses, name=name, result=result)
+
+    # -- Discussion
+
+    def comment(self, body, author="alice", **more):
+        more = {"path": None, "review": None, "system": False, **more}
+        return self.record(self.comments, body=body, author=author, edited=self.now(), touched=self.now(), **more)
+
+    def inline(self, body, author="alice", review=None, parent=None, outdated=False):
+        review = review or self.review("COMMENTED", author)
+        return self.comment(body, author, path="src/gear.py", line=12, review=review, parent=parent, outdated=outdated)
+
+    def edit(self, comment, body):
+        comment.body, comment.edited, comment.touched = body, self.now(), self.now()
+
+    def review(self, state, author="bob", body=""):
+        return self.record(self.reviews, state=state, author=author, body=body)
+
+    def submit(self, review, state):
+        review.state, review.at = state, self.now()
+
+    def react(self, comment, content="eyes", author="carol"):
+        """On a comment, or with None on the description."""
+        reaction = self.record(self.reactions, on=comment and comment.id, content=content, author=author)
+        if comment:
+            comment.touched = self.now() + 0.001
+        return reaction
+
+
+def run_result(run):
+    if run.result != "as its jobs":
+        return run.result
+    results = {job.result for job in run.jobs if not (job.optional and job.result)} - {"created"}
+    if RUNNING in results or not run.jobs:
+        return RUNNING
+    if not results:
+        return "success"
+    return next(each for each in ("manual", "failure", "cancelled", "success", "skipped") if each in results)
+
+
+# ======================================================================================================================
+# 2. The fake: that state as each host's API shows it, over HTTP
+# ======================================================================================================================
+
+
+def reply(status, body=None, **headers):
+    body = {"message": http.HTTPStatus(status).phrase} if body is None else body
+    return Record(status=status, body=body, headers={key.replace("_", "-"): value for key, value in headers.items()})
+
+
+def rows(items, key=None, **envelope):
+    """A list that is yet to be cut into pages."""
+    return Record(status=200, rows=list(items), key=key, envelope=envelope, headers={})
+
+
+class View:
+    """Routes a path to the method whose docstring is its pattern."""
+
+    def __init__(self, fake):
+        self.fake = fake
+        self.routes = [(re.compile(getattr(self, n).__doc__), getattr(self, n)) for n in dir(self) if n[:4] == "get_"]
+
+    def route(self, path, query):
+        for pattern, method in self.routes:
+            found = pattern.fullmatch(path)
+            if found:
+                with contextlib.suppress(StopIteration):
+                    return method(query, *(group and unquote(group) for group in found.groups()))
+        return reply(404)
+
+    def pull(self, project, number=None, sha=None):
+        pulls = [p for p in self.fake.pulls if project.lower() in (p.project.lower(), "77")]
+        pulls = sorted(pulls, key=lambda p: sha not in (p.head, p.tip)) if sha else pulls
+        return next(p for p in pulls if number is None or p.number == int(number))
+
+    def find_job(self, project, job_id):
+        runs = self.pull(project).runs
+        return next(job for run in runs for job in run.jobs + run.old_jobs if job.id == int(job_id))
+
+
+class GitHubView(View):
+    """After GitHub's OpenAPI description and recorded responses, less the fields that only link elsewhere."""
+
+    CONTENTS = "+1", "-1", "laugh", "hooray", "confused", "heart", "rocket", "eyes"
+
+    def time(self, moment):
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+
+    def user(self, pull, login):
+        return login and {"login": login, "id": 5, "type": "Bot" if login in pull.bots else "User"}
+
+    def progress(self, result):
+        return {"status": "completed" if result else "in_progress", "conclusion": result}
+
+    def get_user(self, query):
+        "/user"
+        return reply(200, {"login": "agent", "id": 1, "type": "User"})
+
+    def get_pull(self, query, project, number):
+        r"/repos/([^/]+/[^/]+)/pulls/(\d+)"
+        pull = self.pull(project, number)
+        repo = {"id": 77, "full_name": pull.project, "stargazers_count": pull.stars}
+        body = {
+            "number": pull.number,
+            "html_url": f"{self.fake.url}/{pull.project}/pull/{pull.number}",
+            "state": "open" if pull.state == "open" else "closed",
+            "merged": pull.state == "merged",
+            "merged_at": self.time(pull.updated) if pull.state == "merged" else None,
+            "merge_commit_sha": "c0ffee" + "0" * 34,
+            "draft": pull.draft,
+            "updated_at": self.time(pull.updated),
+            "mergeable": {"unknown": None, "dirty": False}.get(pull.merge_state, True),
+            "mergeable_state": pull.merge_state,
+            "head": {"sha": pull.head, "ref": pull.branch, "repo": None if pull.fork_deleted else repo},
+            "base": {"sha": "ba5e" * 10, "ref": "main", "repo": repo},
+        }
+        return reply(200, body)
+
+    def get_ref(self, query, project, branch):
+        "/repos/([^/]+/[^/]+)/git/ref/heads/(.+)"
+        pull = next(p for p in self.fake.pulls if p.branch == branch)
+        return reply(200, {"ref": f"refs/heads/{branch}", "object": {"sha": pull.tip, "type": "commit"}})
+
+    def get_rules(self, query, project):
+        "/repos/([^/]+/[^/]+)/rules/branches/main"
+        checks = [{"context": name} for name in self.pull(project).required]
+        parameters = {"required_status_checks": checks, "strict_required_status_checks_policy": False}
+        return rows(
+            [{"type": "deletion"}] + [{"type": "required_status_checks", "parameters": parameters}] * bool(checks)
+        )
+
+    def get_branch(self, query, project):
+        "/repos/([^/]+/[^/]+)/branches/main"
+        checks = [{"context": name, "app_id": app} for name, app in self.pull(project).protected]
+        level, contexts = "everyone" if checks else "off", [check["context"] for check in checks]
+        required = {"enforcement_level": level, "contexts": contexts, "checks": checks}
+        return reply(200, {"name": "main", "protection": {"enabled": bool(checks), "required_status_checks": required}})
+
+    def job(self, job):
+        return {
+            "id": job.id,
+            "name": job.name,
+            **self.progress(job.result),
+            "html_url": f"{self.fake.url}/runs/{job.id}",
+            "started_at": self.time(job.at),
+            "completed_at": self.time(job.ended) if job.result else None,
+        }
+
+    def get_check_runs(self, query, project, sha):
+        r"/repos/([^/]+/[^/]+)/commits/(\w+)/check-runs"
+        pull, found = self.pull(project, sha=sha), []
+        for run in pull.runs:
+            more = {"check_suite": {"id": run.id + 10**6}, "app": {"id": 15368, "slug": "github-actions"}}
+            more["output"] = {"title": None, "summary": None}
+            found += [{**self.job(job), **more} for job in run.jobs + run.old_jobs if run.sha == sha]
+        for check in pull.checks:
+            more = {"check_suite": {"id": check.app}, "app": {"id": check.app, "slug": f"app-{check.app}"}}
+            more["output"] = {"title": None, "summary": check.summary}
+            found += [{**self.job(check), **more}] * (check.sha == sha)
+        return rows(sorted(found, key=lambda row: -row["id"]), "check_runs")
+
+    def get_status(self, query, project, sha):
+        r"/repos/([^/]+/[^/]+)/commits/(\w+)/status"
+        latest = {each.name: each for each in self.pull(project, sha=sha).statuses if each.sha == sha}.values()
+        states = {each.result for each in latest}
+        state = "failure" if states & {"failure", "error"} else "success" if states == {"success"} else "pending"
+        more = {"description": "See the build", "target_url": "https://ci.example.com/1"}
+        found = [
+            {"id": s.id, "context": s.name, "state": s.result, "created_at": self.time(s.at), **more} for s in latest
+        ]
+        return rows(found, "statuses", state=state, sha=sha)
+
+    def get_runs(self, query, project):
+        "/repos/([^/]+/[^/]+)/actions/runs"
+        found = [
+            {
+                "id": run.id,
+                "name": run.name,
+                "path": f".github/workflows/{run.name.lower()}.yml",
+                "workflow_id": sum(run.name.encode()),
+                "event": run.event,
+                **self.progress(run_result(run)),
+                "check_suite_id": run.id + 10**6,
+                "run_attempt": run.attempt,
+                "created_at": self.time(run.at),
+                "run_started_at": self.time(run.started),
+                "html_url": f"{self.fake.url}/{project}/actions/runs/{run.id}",
+            }
+            for run in reversed(self.pull(project, sha=query["head_sha"]).runs)
+            if run.sha == query["head_sha"]
+        ]
+        return rows(found, "workflow_runs")
+
+    def get_jobs(self, query, project, run_id):
+        r"/repos/([^/]+/[^/]+)/actions/runs/(\d+)/jobs"
+        return rows(map(self.job, next(run for run in self.pull(project).runs if run.id == int(run_id)).jobs), "jobs")
+
+    def get_job(self, query, project, job_id):
+        r"/repos/([^/]+/[^/]+)/actions/jobs/(\d+)"
+        job = self.find_job(project, job_id)
+        steps = [
+            {"name": name, "number": number, **self.progress(result), "started_at": self.time(job.at)}
+            for number, (name, result) in enumerate([("Set up job", "success"), ("test", job.result)], 1)
+        ]
+        return reply(200, {**self.job(job), "steps": steps})
+
+    def get_logs(self, query, project, job_id):
+        r"/repos/([^/]+/[^/]+)/actions/jobs/(\d+)/logs"
+        return reply(302, b"", Location=f"{self.fake.other_origin}/blobs/{project}/{job_id}?sig=1")
+
+    def get_blob(self, query, project, job_id):
+        r"/blobs/([^/]+/[^/]+)/(\d+)"
+        return reply(200, self.find_job(project, job_id).log)
+
+    def said(self, pull, item):
+        url = f"{self.fake.url}/{pull.project}/pull/{pull.number}#{item.id}"
+        user = self.user(pull, item.author)
+        return {"id": item.id, "user": user, "body": item.body, "html_url": url, "author_association": "MEMBER"}
+
+    def is_visible(self, review):
+        return not review or review.state != "PENDING" or review.author == "agent"  # A draft shows to its author.
+
+    def get_comments(self, query, project, kind, number):
+        r"/repos/([^/]+/[^/]+)/(issues|pulls)/(\d+)/comments"
+        pull, found, contents = self.pull(project, number), [], {}
+        for reaction in pull.reactions:
+            contents.setdefault(reaction.on, []).append(reaction.content)
+        for each in pull.comments:
+            if bool(each.path) == (kind == "pulls") and self.is_visible(each.review):
+                mine = contents.get(each.id, [])
+                counts = {"url": "", "total_count": len(mine), **{name: mine.count(name) for name in self.CONTENTS}}
+                row = {**self.said(pull, each), "reactions": counts}
+                row.update(created_at=self.time(each.at), updated_at=self.time(each.edited))
+                if each.path:
+                    row.update(path=each.path, line=None if each.outdated else each.line, original_line=each.line)
+                    row.update(side="RIGHT", diff_hunk="@@ -1 +1 @@\n+turn(n)", pull_request_review_id=each.review.id)
+                    row.update({"in_reply_to_id": each.parent.id} if each.parent else {})
+                found.append(row)
+        return rows(found)
+
+    def get_reviews(self, query, project, number):
+        r"/repos/([^/]+/[^/]+)/pulls/(\d+)/reviews"
+        pull = self.pull(project, number)
+        return rows(
+            dict(
+                {} if each.state == "PENDING" else {"submitted_at": self.time(each.at)},
+                **self.said(pull, each),
+                state=each.state,
+                commit_id=each.sha,
+            )
+            for each in pull.reviews
+            if self.is_visible(each)
+        )
+
+    def get_reactions(self, query, project, number, kind, comment):
+        r"/repos/([^/]+/[^/]+)/(?:issues/(\d+)|(issues|pulls)/comments/(\d+))/reactions"
+        pull = self.pull(project, number)
+        on = comment and next(c.id for c in pull.comments if c.id == int(comment) and bool(c.path) == (kind == "pulls"))
+        return rows(
+            {"id": r.id, "user": self.user(pull, r.author), "content": r.content, "created_at": self.time(r.at)}
+            for r in pull.reactions
+            if r.on == on
+        )
+
+
+class GitLabView(View):
+    """After GitLab's REST API documentation. The project's id is 77, and a fork's is 88."""
+
+    STATUSES = {RUNNING: "running", "failure": "failed", "cancelled": "canceled"}
+    MERGE = {"clean": "mergeable", "dirty": "conflict", "blocked": "not_approved", "unknown": "checking"}
+
+    def time(self, moment):
+        return datetime.fromtimestamp(moment, timezone(timedelta(hours=2))).isoformat(timespec="milliseconds")
+
+    def user(self, login):
+        login = login or "ghost"
+        return {"id": self.fake.users.setdefault(login, len(self.fake.users) + 1), "username": login, "state": "active"}
+
+    def pipeline(self, project, pipeline_id):
+        runs = (run for pull in self.fake.pulls for run in pull.runs)
+        return next(run for run in runs if (run.id, getattr(run, "project", 77)) == (int(pipeline_id), int(project)))
+
+    def get_user(self, query):
+        "/user"
+        return reply(200, self.user("agent"))
+
+    def get_users(self, query, user_id):
+        r"/users/(\d+)"
+        login = next(login for login, each in self.fake.users.items() if each == int(user_id))
+        return reply(200, {**self.user(login), "bot": any(login in pull.bots for pull in self.fake.pulls)})
+
+    def get_merge_request(self, query, project, number):
+        r"/projects/([^/]+)/merge_requests/(\d+)"
+        pull, pipeline = self.pull(project, number), None
+        for run in pull.runs[-1:]:
+            merged_result, result = getattr(run, "merge_commit", None), run_result(run)
+            pipeline = {
+                "id": run.id,
+                "project_id": getattr(run, "project", 77),
+                "sha": merged_result or run.sha,
+                "ref": f"refs/merge-requests/{number}/merge" if merged_result else pull.branch,
+                "status": self.STATUSES.get(result, result),
+                "created_at": self.time(run.at),
+                "finished_at": self.time(max([run.at] + [job.ended for job in run.jobs])) if result else None,
+                "yaml_errors": getattr(run, "yaml_errors", None),
+                "web_url": f"{self.fake.url}/gitlab/{pull.project}/-/pipelines/{run.id}",
+            }
+        empty = pull.merge_state == "commits_status"
+        body = {
+            "iid": pull.number,
+            "project_id": 77,
+            "source_project_id": None if pull.fork_deleted else 77,
+            "state": "opened" if pull.state == "open" else pull.state,
+            "draft": pull.draft,
+            "sha": pull.head,
+            "source_branch": pull.branch,
+            "target_branch": "main",
+            "updated_at": self.time(pull.updated),
+            "detailed_merge_status": "draft_status"
+            if pull.draft
+            else self.MERGE.get(pull.merge_state, pull.merge_state),
+            "has_conflicts": pull.merge_state == "dirty" or empty,
+            "changes_count": None if empty else "3",
+            "merge_commit_sha": "c0ffee" + "0" * 34 if pull.state == "merged" else None,
+            "squash_commit_sha": None,
+            "head_pipeline": pipeline,
+            "web_url": f"{self.fake.url}/gitlab/{pull.project}/-/merge_requests/{pull.number}",
+        }
+        return reply(200, body)
+
+    def get_branch(self, query, branch):
+        "/projects/77/repository/branches/([^/]+)"
+        return reply(
+            200, {"name": branch, "commit": {"id": next(p.tip for p in self.fake.pulls if p.branch == branch)}}
+        )
+
+    def get_commit(self, query, sha):
+        r"/projects/\d+/repository/commits/(\w+)"
+        run = next(run for p in self.fake.pulls for run in p.runs if sha in (run.sha, getattr(run, "merge_commit", 0)))
+        parents = getattr(run, "parents", ["ba5e" * 10] + [run.sha] * (sha != run.sha))
+        return reply(200, {"id": sha, "parent_ids": parents})
+
+    def job(self, job):
+        status = self.STATUSES.get(job.result, job.result)
+        row = {"id": job.id, "name": job.name, "status": status, "allow_failure": job.optional}
+        return {**row, "created_at": self.time(job.at)}
+
+    def get_jobs(self, query, project, pipeline_id, kind):
+        r"/projects/(\d+)/pipelines/(\d+)/(job|bridge)s"
+        return rows(
+            dict(
+                {"failure_reason": "script_failure"} if job.result == "failure" else {},
+                **self.job(job),
+                stage="test",
+                web_url=f"{self.fake.url}/gitlab/-/jobs/{job.id}",
+            )
+            for job in reversed(self.pipeline(project, pipeline_id).jobs)
+            if job.kind == kind
+        )
+
+    def get_statuses(self, query, project):
+        r"/projects/(\d+)/repository/commits/\w+/statuses"
+        run = self.pipeline(project, query["pipeline_id"])
+        more = {"pipeline_id": run.id, "description": None, "target_url": None}
+        return rows({**self.job(job), **more} for job in run.jobs if job.kind != "bridge")
+
+    def get_trace(self, query, project, job_id):
+        r"/projects/(\d+)/jobs/(\d+)/trace"
+        job = self.find_job("77", job_id)
+        return reply(200, job.log) if self.pipeline(project, job.run.id) and job.kind == "job" else reply(404)
+
+    def stances(self, project, number):
+        reviews = self.pull(project, number).reviews
+        return {each.author: each.state for each in reviews if each.state not in ("COMMENTED", "PENDING")}.items()
+
+    def get_approvals(self, query, project, number):
+        r"/projects/([^/]+)/merge_requests/(\d+)/approvals"
+        users = [{"user": self.user(login)} for login, state in self.stances(project, number) if state == "APPROVED"]
+        return reply(200, {"approved": True, "approvals_required": 0, "approved_by": users})
+
+    def get_reviewers(self, query, project, number):
+        r"/projects/([^/]+)/merge_requests/(\d+)/reviewers"
+        states = {"APPROVED": "approved", "CHANGES_REQUESTED": "requested_changes", "DISMISSED": "unapproved"}
+        return rows(
+            {"user": self.user(login), "state": states[state]} for login, state in self.stances(project, number)
+        )
+
+    def get_notes(self, query, project, number):
+        r"/projects/([^/]+)/merge_requests/(\d+)/notes"
+        found = []
+        for note in self.pull(project, number).comments:
+            row = {"id": note.id, "body": note.body, "author": self.user(note.author), "system": note.system}
+            row.update(type=note.path and "DiffNote", created_at=self.time(note.at))
+            row.update(updated_at=self.time(note.touched if note.touched - note.at > 0.0005 else note.at))
+            if note.path:
+                row["position"] = {
+                    "new_path": note.path,
+                    "old_path": note.path,
+                    "new_line": note.line,
+                    "old_line": None,
+                }
+            found.append(row)
+        order = query.get("order_by", "created_at")
+        return rows(sorted(found, key=lambda row: (row[order], row["id"]), reverse=query.get("sort") != "asc"))
+
+    def get_emoji(self, query, project, number, note):
+        r"/projects/([^/]+)/merge_requests/(\d+)(?:/notes/(\d+))?/award_emoji"
+        return rows(
+            {"id": each.id, "name": each.content, "user": self.user(each.author), "created_at": self.time(each.at)}
+            for each in self.pull(project, number).reactions
+            if each.on == (note and int(note))
+        )
+
+
+class Fake:
+    """GitHub at / and GitLab at /gitlab/api/v4, with ETags, pages, a quota and faults."""
+
+    def __init__(self, clock=time.time):
+        self.clock, self.skew, self.latency = clock, 0, 0
+        self.url = self.other_origin = "http://fake.test"
+        self.pulls, self.users, self.faults, self.requests = [], {}, [], []
+        self.tokens = set(TOKENS.values())
+        self.quota, self.remaining, self.reset = 5000, 5000, clock() + 3600
+        self.views = GitHubView(self), GitLabView(self)
+        self.stopped = threading.Event()
+
+    def now(self):
+        return self.clock() + self.skew
+
+    def open_pull(self, project="acme/widgets", number=42):
+        self.pulls.append(Pull(self.now, project, number))
+        self.pulls[-1].branch += str(number)
+        return self.pulls[-1]
+
+    def fail(self, pattern, response, times=float("inf")):
+        """Answers matching URLs with a reply, or through a function that gets the handler and may return one."""
+        self.faults.append(Record(pattern=pattern, response=response, times=times))
+        return self.faults[-1]
+
+    def charged(self):
+        return [request.url for request in self.requests if request.charged]
+
+    def page(self, url):
+        """The right reply to a URL, before any matter of headers."""
+        parts = urlsplit(url)
+        query, gitlab = dict(parse_qsl(parts.query)), parts.path.startswith("/gitlab/api/v4")
+        path = re.sub("^/gitlab/api/v4", "", parts.path).replace("/repositories/77", f"/repos/{self.pulls[0].project}")
+        found = self.views[gitlab].route(path, query)
+        if not hasattr(found, "rows"):
+            return found
+        size, page = min(100, int(query.get("per_page", 20 if gitlab else 30))), int(query.get("page", 1))
+        body, headers = found.rows[(page - 1) * size : page * size], {}
+        if len(found.rows) > page * size:
+            path = parts.path.replace(f"/repos/{self.pulls[0].project}", "/repositories/77")
+            headers["Link"] = f'<{self.url}{path}?{urlencode({**query, "page": page + 1})}>; rel="next"'
+            headers.update({"X_Next_Page": str(page + 1)} if gitlab else {})
+        body = {**found.envelope, "total_count": len(found.rows), found.key: body} if found.key else body
+        return reply(200, body, **headers)
+
+    def answer(self, handler):
+        url, token = handler.path, handler.headers.get("Authorization", "").replace("Bearer ", "")
+        request = Record(url=url, token=token, host=handler.headers["Host"], at=self.now(), charged=False)
+        self.requests.append(request)
+        time.sleep(self.latency / 2)
+        found = None
+        for fault in list(self.faults):
+            if not found and fault.times > 0 and re.search(fault.pattern, url):
+                fault.times -= 1
+                found = fault.response(handler) if callable(fault.response) else fault.response
+        if found == "handled":
+            return None
+        if self.now() >= self.reset:
+            self.remaining, self.reset = self.quota, self.now() + 3600
+        if not found and token and token not in self.tokens:
+            found = reply(401, {"message": "Bad credentials"})
+        if not found and self.remaining <= 0:
+            found = (
+                reply(429, b"Retry later\n")
+                if "/gitlab/" in url
+                else reply(403, {"message": "API rate limit exceeded"})
+            )
+        found = found or self.page(url)
+        status, body, headers = found.status, found.body, dict(found.headers)
+        if isinstance(body, (dict, list)):
+            body = json.dumps(body).encode()
+            if status == 200:
+                headers["ETag"] = f'W/"{hashlib.md5(body).hexdigest()}"'
+                if headers["ETag"] == handler.headers.get("If-None-Match"):
+                    status, body, headers = 304, b"", {"ETag": headers["ETag"]}
+        if not url.startswith("/blobs"):
+            request.charged = status != 304 or not token or "/gitlab/" in url
+            self.remaining = max(0, self.remaining - request.charged)
+            prefix = "RateLimit-" if "/gitlab/" in url else "X-RateLimit-"
+            quota = {"Limit": self.quota, "Remaining": self.remaining, "Reset": int(self.reset) + 1}
+            headers = {**{prefix + name: value for name, value in quota.items()}, **headers}
+        time.sleep(self.latency / 2)
+        return Record(status=status, body=body, headers=headers)
+
+    def serve(self, tls=None):
+        fake = self
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                with contextlib.suppress(OSError):
+                    self.send(fake.answer(self))
+
+            def do_POST(self):
+                self.send(fake.post(self))
+
+            def send(self, found):
+                if found:
+                    self.send_response_only(found.status)
+                    whole = isinstance(found.body, bytes)
+                    headers = {"Date": email.utils.formatdate(fake.now(), usegmt=True), **found.headers}
+                    for name, value in {**({"Content-Length": len(found.body)} if whole else {}), **headers}.items():
+                        self.send_header(name, value)
+                    self.end_headers()
+                    for piece in [found.body] if whole else found.body():
+                        self.wfile.write(piece)
+
+        self.server = listen(Handler, tls)
+        port = self.server.server_port
+        self.url, self.other_origin = f"http{'s' * bool(tls)}://127.0.0.1:{port}", f"http://localhost:{port}"
+        return self
+
+    def stop(self):
+        self.stopped.set()
+        self.server.shutdown()
+        self.server.server_close()
+
+    def hang(self, handler):
+        self.stopped.wait(60)
+        return "handled"
+
+    def environment(self, db, /, **settings):
+        return {
+            "GITHUB_API_URL": self.url,
+            "GITLAB_API_URL": self.url + "/gitlab/api/v4",
+            "GITHUB_TOKEN": TOKENS["github"],
+            "GITLAB_TOKEN": TOKENS["gitlab"],
+            "DUMBWAITER_DB": db,
+            **{
+                name if name.isupper() else f"DUMBWAITER_{name.upper()}": str(value) for name, value in settings.items()
+            },
+        }
+
+
+def listen(handler, tls=None):
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 256
+        block_on_close = False
+
+    server = Server(("127.0.0.1", 0), handler)
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+    threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
+    return server
+
+
+# ======================================================================================================================
+# 3. Timelines: CI histories that mislead waiters, each with its right answer
+# ======================================================================================================================
+# Each sets the scene, and yields the seconds that pass between its steps. The wait starts at the first yield.
+
+TIMELINES = []
+
+
+def timeline(answer):
+    def register(play):
+        TIMELINES.append(Record(name=play.__name__, play=play, answer=answer))
+        return play
+
+    return register
+
+
+@timeline("green")
+def the_first_check_appears_late(pull, fake):
+    yield 20
+    job = pull.job("test")
+    yield 20
+    pull.finish(job)
+
+
+@timeline("red")
+def a_quick_bot_passes_before_the_tests_register(pull, fake):
+    pull.check("cla", "success")
+    yield 10
+    job = pull.job("test")
+    yield 30
+    pull.finish(job, "failure")
+
+
+@timeline("red")
+def the_run_is_between_two_jobs(pull, fake):
+    run = pull.run(result=RUNNING)
+    pull.job("build", "success")
+    yield 60
+    pull.job("test", "failure")
+    run.result = "failure"
+
+
+@timeline("red")
+def one_passed_and_one_was_cancelled(pull, fake):
+    pull.job("lint", "success")
+    pull.job("test", "cancelled")
+    yield 0
+
+
+@timeline("no_checks")
+def every_check_was_skipped(pull, fake):
+    pull.job("lint", "skipped")
+    pull.job("test", "skipped")
+    yield 0
+
+
+@timeline("red")
+def a_skipped_run_follows_a_failed_one(pull, fake):
+    pull.job("test", "failure").at -= 5
+    pull.job("test", "skipped", pull.run())
+    yield 0
+
+
+@timeline("green")
+def a_replacement_has_other_job_names(pull, fake):
+    pull.job("test (${{ matrix.os }})", "cancelled")
+    pull.job("test (linux)", "success", pull.run())
+    yield 0
+
+
+@timeline("red")
+def two_workflows_each_have_a_build(pull, fake):
+    pull.job("build", "failure", pull.run("Backend")).at -= 5
+    pull.job("build", "success", pull.run("Frontend"))
+    yield 0
+
+
+@timeline("red")
+def the_failure_is_on_the_last_page(pull, fake):
+    for number in range(250):
+        pull.check(f"shard {number}", "success" if number else "failure")
+    yield 0
+
+
+@timeline("green")
+def the_combined_status_is_pending_with_no_statuses(pull, fake):
+    pull.job("test", "success")
+    yield 0
+
+
+@timeline("checks_blocked")
+def the_forks_workflows_await_approval(pull, fake):
+    pull.check("cla", "success")
+    pull.run(result="action_required")
+    yield 0
+
+
+@timeline("checks_blocked")
+def a_required_check_never_reports(pull, fake):
+    pull.required = ["deploy"]
+    pull.job("test", "success")
+    yield 0
+
+
+@timeline("green")
+def check_runs_are_refused_to_the_token(pull, fake):
+    fake.fail("check-runs", reply(403, {"message": "Resource not accessible by personal access token"}))
+    pull.job("test", "success")
+    yield 0
+
+
+@timeline("red")
+def the_old_green_head_outlasts_a_push(pull, fake):
+    pull.job("test", "success").at -= 3600
+    pull.push(landed=False)
+    pull.updated -= 3600
+    yield 40
+    pull.head = pull.tip
+    pull.job("test", "failure")
+
+
+@timeline("checks_blocked")
+def a_conflict_keeps_ci_from_starting(pull, fake):
+    pull.merge_state = "dirty"
+    pull.check("cla", "success")
+    yield 0
+
+
+@timeline("green")
+def one_poll_gets_a_502(pull, fake):
+    job = pull.job("test")
+    yield 15
+    fake.fail("", reply(502, b"<html>Bad gateway</html>"), times=1)
+    yield 25
+    pull.finish(job)
+
+
+# ======================================================================================================================
+# 4. Drivers: the server as a process, and its tools in this one
+# ======================================================================================================================
+
+PATIENCE = 30  # How long a test waits for something that should come at once.
+QUICK = {"poll_min_secs": 0.05, "poll_max_secs": 0.2, "settle_secs": 0.2}
+STATELESS = {dw.META + "protocolVersion": "2026-07-28", dw.META + "clientCapabilities": {}}
+
+
+def bare(environment):
+    """An environment with nothing of the developer's in it, least of all a real token or a proxy."""
+    return {
+        **{name: os.environ[name] for name in ("SYSTEMROOT", "LD_LIBRARY_PATH") if name in os.environ},
+        **environment,
+    }
+
+
+class Process:
+    """The real server, as a host sees it."""
+
+    def __init__(self, environment, revision="2025-11-25", prelude=None):
+        program = ["-c", f"{prelude}; import runpy; runpy.run_path({dw.__file__!r}, run_name='__main__')"]
+        command = [sys.executable, *(program if prelude else [dw.__file__])]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self.child = subprocess.Popen(command, env=bare(environment), **pipes)
+        self.ids, self.inbox, self.heard = itertools.count(1), queue.Queue(), []
+        self.meta = dict(STATELESS) if revision == "2026-07-28" else {}
+        self.reader = threading.Thread(target=self.read, daemon=True)
+        self.reader.start()
+        if revision and not self.meta:
+            hello = {"protocolVersion": revision, "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+            self.hello = self.send("initialize", **hello)
+            self.write({"jsonrpc": "2.0", "method": "notifications/initialized"})
+
+    def read(self):
+        for line in self.child.stdout:
+            if line.endswith(b"\n"):
+                self.inbox.put(json.loads(line))
+        self.inbox.put(None)
+
+    def write(self, message):
+        self.child.stdin.write((message if isinstance(message, bytes) else json.dumps(message).encode()) + b"\n")
+        self.child.stdin.flush()
+
+    def send(self, method, _meta=(), **params):
+        request_id, meta = next(self.ids), {**self.meta, **dict(_meta)}
+        params.update({"_meta": meta} if meta else {})
+        self.write({"jsonrpc": "2.0", "id": request_id, "method": method, "params": params})
+        return request_id
+
+    def until(self, test, patience=PATIENCE):
+        found = next(filter(test, self.heard), None)
+        while found is None:
+            message = self.inbox.get(timeout=patience)
+            if message is None:
+                raise EOFError("the server has ended")
+            self.heard.append(message)
+            found = message if test(message) else None
+        return found
+
+    def reply_to(self, request_id, patience=PATIENCE):
+        return self.until(lambda message: isinstance(message, dict) and message.get("id") == request_id, patience)
+
+    def ask(self, method, **params):
+        return self.reply_to(self.send(method, **params))
+
+    def begin(self, tool, **arguments):
+        return self.send("tools/call", name=tool, arguments=arguments, _meta={"progressToken": 0})
+
+    def result(self, request_id, patience=PATIENCE):
+        return self.reply_to(request_id, patience)["result"]["structuredContent"]
+
+    def call(self, tool, **arguments):
+        return self.result(self.begin(tool, **arguments))
+
+    def progress(self):
+        return [message["params"] for message in self.heard if "method" in message]
+
+    def await_progress(self):
+        self.until(lambda message: "method" in message)
+
+    def stop(self):
+        self.child.kill()
+        self.child.wait()
+        self.reader.join()
+        for pipe in self.child.stdin, self.child.stdout, self.child.stderr:
+            with contextlib.suppress(OSError):
+                pipe.close()
+
+
+class Clock:
+    """Stands in for the module `time`, so that hours pass at a word."""
+
+    def __init__(self):
+        self.passed = self.error = 0
+
+    def true_time(self):
+        return time.time() + self.passed
+
+    def time(self):
+        return self.true_time() + self.error
+
+    def __getattr__(self, name):
+        return getattr(time, name)
+
+
+class Story(unittest.TestCase):
+    """Arrange a pull request on the fake, act through the tools, assert on the result."""
+
+    provider = "github"
+    maxDiff = None
+
+    def setUp(self):
+        self.folder = tempfile.mkdtemp(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)
+        self.addCleanup(shutil.rmtree, self.folder, ignore_errors=True)
+        self.db = os.path.join(self.folder, "state", "waits.sqlite")
+        self.clock = Clock()
+        self.patch(mock.patch.object(dw, "time", self.clock))
+        self.patch(mock.patch.dict(os.environ, {"no_proxy": "*"}))
+        self.fake = Fake(self.clock.true_time).serve()
+        self.addCleanup(self.fake.stop)
+        self.pull = self.fake.open_pull()
+        self.restart()
+
+    def patch(self, patcher):
+        self.addCleanup(patcher.stop)
+        return patcher.start()
+
+    def restart(self, **settings):
+        self.tools = dw.Tools(dw.read_settings(self.fake.environment(self.db, **settings)))
+        self.addCleanup(self.tools.engine.close)
+        return self.tools
+
+    def spawn(self, revision="2025-11-25", prelude=None, **settings):
+        process = Process(self.fake.environment(self.db, **{**QUICK, **settings}), revision, prelude)
+        self.addCleanup(process.stop)
+        return process
+
+    @property
+    def selector(self):
+        return f"{self.pull.project}{'#' if self.provider == 'github' else '!'}{self.pull.number}"
+
+    def call(self, tool, read=True, **arguments):
+        self.said = []
+        answer = self.tools.call(tool, arguments, dw.Call(self.said.append))
+        self.is_error = answer.is_error
+        if read:
+            self.tools.report(answer)
+        self.assertLess(len(dw.dump(answer.result)), 12_000)
+        return json.loads(json.dumps(answer.result))
+
+    def start(self, *conditions, read=True, sha=None, after=None, expires_in_secs=None, **filters):
+        selector = None if after else {"url": self.selector, "sha": sha}
+        more = {"after": after and after["wait_id"], "expires_in_secs": expires_in_secs}
+        return self.call("wait_start", read, selector=selector, any_of=conditions, filters=filters, **more)
+
+    def poll(self, result, seconds=31, **arguments):
+        """Lets time pass, by default enough for the checks to settle and a poll to be due."""
+        self.clock.passed += seconds
+        return self.call("wait_status", wait_id=result["wait_id"], **arguments)
+
+    def outcome(self, result):
+        """Polls until past the grace."""
+        for seconds in 1, 31, 1, 121:
+            result = self.poll(result, seconds) if result["status"] == "pending" else result
+        return result
+
+    def expect(self, result, status, reason=None, says=""):
+        self.assertEqual((result.get("status"), result.get("reason")), (status, reason), result)
+        self.assertIn(says, result["summary"])
+        return result
+
+    def pending(self, result, says=""):
+        self.assertNotIn("error", result)
+        return self.expect(result, "pending", says=says)
+
+    def bodies(self, result):
+        return [event.get("body") or event.get("content") for event in result.get("events", [])]
+
+    def failed(self, result):
+        return [check["name"] for check in result["checks"].get("failed", [])]
+
+    def requests_of(self, act):
+        before = len(self.fake.requests)
+        act()
+        return self.fake.requests[before:]
+
+    def eventually(self, test):
+        deadline = time.monotonic() + PATIENCE
+        while not test():
+            self.assertLess(time.monotonic(), deadline, "it never happened")
+            time.sleep(0.005)
+
+    def sql(self, statement, *parameters):
+        with contextlib.closing(sqlite3.connect(self.db, timeout=PATIENCE)) as db, db:
+            return db.execute(statement, parameters).fetchall()
+
+
+# ======================================================================================================================
+# 5. Behaviour: one set of stories for both hosts, then what is particular to each
+# ======================================================================================================================
+
+
+class ChecksOnAnyHost:
+    def test_green_needs_settling_and_a_second_poll(self):
+        self.pull.job("test", "success")
+        wait = self.pending(self.start("checks_succeeded"), "1 of 1 checks passed")
+        self.assertEqual(self.pending(self.poll(wait, 20))["checks"]["state"], "pending")
+        result = self.expect(self.poll(wait, 12), "satisfied", says="green")
+        self.assertEqual(result["checks"], {"state": "success", "total": 1, "passed": 1})
+        self.assertEqual((result["matched"], result["head_sha"]), (["checks_succeeded"], self.pull.head))
+        wait = self.pending(self.start("checks_succeeded"))
+        self.expect(self.poll(wait, 0.6), "satisfied")
+
+    def test_a_recent_update_unsettles_old_checks_but_later_chatter_does_not(self):
+        self.pull.job("test", "success")
+        self.clock.passed += 600
+        self.pull.updated = self.fake.now()
+        wait = self.pending(self.poll(self.start("checks_succeeded"), 20))
+        self.pull.updated = self.fake.now()
+        self.expect(self.poll(wait, 12), "satisfied")
+
+    def test_settling_counts_from_the_oldest_check(self):
+        job = self.pull.job("build")
+        wait = self.pending(self.poll(self.start("checks_succeeded")))
+        self.pull.finish(job)
+        self.pull.job("test", "success")
+        self.expect(self.poll(self.pending(self.poll(wait, 5)), 1), "satisfied")
+
+    def test_marking_a_draft_ready_starts_the_settling_again(self):
+        self.pull.draft, job = True, self.pull.job("test")
+        wait = self.pending(self.poll(self.start("checks_succeeded")), "draft")
+        self.pull.finish(job)
+        self.pull.draft, self.pull.updated = False, self.fake.now()
+        self.pending(self.poll(self.poll(wait, 5), 5))
+        self.expect(self.poll(wait), "satisfied")
+
+    def test_a_timestamp_in_the_future_strands_nothing(self):
+        self.pull.job("test", "success").at += 9999
+        self.expect(self.poll(self.start("checks_succeeded")), "satisfied")
+
+    def test_red_comes_at_once_with_its_step_and_log(self):
+        marker = b"##[error]" if self.provider == "github" else b"ERROR: Job failed: "
+        self.pull.job("slow")
+        self.pull.job(
+            "unit", "failure", log=b"\x1b[31mAssertionError: 3 != 4\x1b[0m\r\n" + marker + b"exit 1\ncleanup\n"
+        )
+        result = self.expect(self.start("checks_succeeded"), "failed", "checks_failed", "unit failed")
+        (check,) = result["checks"]["failed"]
+        self.assertEqual((check["conclusion"], check["step"]), ("failure", "test"))
+        self.assertEqual(check["log"], f"AssertionError: 3 != 4\n{marker.decode()}exit 1")
+        self.assertEqual(result["checks"]["pending"], ["slow"])
+        self.assertIn("push a fix", result["next"])
+        self.expect(self.start("checks_failed"), "satisfied")
+        self.pending(self.start("checks_completed"), "unit failed")
+
+    def test_a_log_that_fails_or_hangs_never_costs_the_verdict(self):
+        self.patch(mock.patch.object(dw, "LOG_SECS", 0.1))
+        self.pull.job("unit", "failure")
+        for response in reply(410), reply(200, b"x", Content_Length=9), self.fake.hang:
+            self.fake.fail("logs|trace", response, times=1)
+            self.assertEqual(self.failed(self.start("checks_failed")), ["unit"])
+
+    def test_only_three_logs_are_read(self):
+        for number in range(5):
+            self.pull.job(f"unit {number}", "failure", log=b"no marker, so the last lines")
+        failed = self.start("checks_failed")["checks"]["failed"]
+        self.assertEqual([check.get("log") for check in failed], ["no marker, so the last lines"] * 3 + [None] * 2)
+
+    def test_a_cancelled_check_is_red_only_alone_and_confirmed(self):
+        self.pull.job("unit", "cancelled")
+        slow = self.pull.job("slow")
+        wait = self.pending(self.outcome(self.start("checks_succeeded")))
+        self.pull.finish(slow)
+        self.pending(self.poll(wait))
+        self.assertEqual(self.failed(self.expect(self.poll(wait, 1), "failed", "checks_failed")), ["unit"])
+
+    def test_green_fails_checks_failed_only_as_the_sole_condition(self):
+        self.pull.job("test", "success")
+        self.expect(self.outcome(self.start("checks_failed")), "failed", "checks_succeeded")
+        self.pending(self.outcome(self.start("checks_failed", "pr_approved")))
+
+    def test_checks_completed_waits_for_the_rest_and_for_settling(self):
+        self.pull.job("unit", "failure")
+        slow = self.pull.job("slow")
+        wait = self.start("checks_completed")
+        self.pull.finish(slow)
+        self.pending(self.poll(wait, 5))
+        result = self.expect(self.poll(wait), "satisfied", says="unit failed")
+        self.assertEqual(result["checks"]["state"], "failure")
+        self.assertIn("push a fix", result["next"])
+
+    def test_no_checks_takes_the_whole_grace(self):
+        wait = self.pending(self.poll(self.start("checks_succeeded"), 115))
+        result = self.expect(self.poll(wait, 6), "failed", "no_checks")
+        self.assertEqual(result["checks"]["state"], "none")
+        for condition in "checks_failed", "checks_completed", "workflow_completed":
+            self.expect(self.outcome(self.start(condition)), "failed", "no_checks")
+
+    def test_the_grace_starts_again_if_something_ran_between_polls(self):
+        wait = self.start("checks_succeeded", checks=["deploy"])
+        self.pull.job("build", "success")
+        self.pending(self.poll(wait, 200))
+        self.expect(self.poll(wait, 121), "failed", "checks_blocked", "deploy has not reported")
+
+    def test_skipped_checks_neither_block_nor_make_green(self):
+        self.pull.job("docs", "skipped")
+        self.expect(self.outcome(self.start("checks_succeeded")), "failed", "no_checks")
+        self.pull.job("test", "success")
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+
+    def test_filters_choose_the_checks(self):
+        self.pull.job("test [a], (b)", "success")
+        self.pull.job("lint", "failure")
+        self.pull.job("slow")
+        for filters, status in [
+            ({"checks": "TEST [a], (b)"}, "satisfied"),
+            ({"checks": ["test*"]}, "satisfied"),
+            ({"checks": ["test*", "l*t"]}, "failed"),
+            ({"checks": ["test a*"]}, "pending"),
+            ({"checks": ["test*", "deploy"]}, "pending"),
+            ({"ignore_checks": ["lint"]}, "pending"),
+            ({"ignore_checks": ["lint", "slow"]}, "satisfied"),
+            ({"required_only": True}, "failed"),
+        ]:
+            self.assertEqual(self.outcome(self.start("checks_succeeded", **filters))["status"], status, filters)
+
+    def test_a_wait_follows_the_head(self):
+        job = self.pull.job("test")
+        wait = self.start("checks_succeeded")
+        sha = self.pull.push()
+        self.pull.finish(job, "failure")
+        self.pull.job("test", "success")
+        self.assertEqual(self.expect(self.outcome(wait), "satisfied")["head_sha"], sha)
+
+    def test_nothing_is_judged_while_the_head_is_in_doubt(self):
+        self.pull.job("test", "failure")
+        self.pull.merge_state, old = "clean", self.pull.head
+        self.pull.push(landed=False)
+        for condition in "checks_failed", "workflow_completed", "pr_mergeable":
+            wait = self.pending(self.start(condition), "still shows")
+            self.expect(self.poll(wait, 121), "failed", "head_mismatch")
+        self.pull.tip = old
+        self.expect(self.outcome(self.start("checks_failed", sha="abcdef1")), "failed", "head_mismatch", "not abcdef1")
+        self.expect(self.start("checks_failed", sha=old[:7].upper()), "satisfied")
+
+    def test_an_unseen_branch_skips_the_guard(self):
+        self.pull.job("test", "failure")
+        self.fake.fail("git/ref|repository/branches", reply(404))
+        self.expect(self.start("checks_failed"), "satisfied")
+        self.pull.fork_deleted = True
+        self.expect(self.start("checks_failed"), "satisfied")
+
+    def test_a_slow_read_is_not_trusted_the_first_time(self):
+        self.restart(poll_min_secs=0.01)
+        self.pull.job("test", "failure")
+        self.fake.fail("/status", lambda handler: time.sleep(0.55), times=2)
+        wait = self.start("checks_succeeded")
+        self.expect(self.poll(self.pending(wait), 1), "failed", "checks_failed")
+
+    def test_the_head_is_read_again_after_the_discussion(self):
+        self.pull.job("test", "failure")
+        self.fake.fail("comments|notes", lambda handler: self.pull.push() and None, times=1)
+        self.assertEqual(self.pending(self.start("checks_failed", "comment_received"))["head_sha"], self.pull.head)
+
+    def test_no_verdict_comes_from_a_partial_read(self):
+        for number in range(120):
+            self.pull.job(f"shard {number}", "success")
+        self.clock.passed += 60
+        for url in {request.url for request in self.requests_of(lambda: self.start("checks_succeeded"))}:
+            fault = self.fake.fail(re.escape(url) + "$", reply(500))
+            result = self.poll(self.start("checks_succeeded"))
+            self.assertEqual((result["status"], result["error"]["kind"]), ("pending", "unavailable"), url)
+            fault.times = 0
+
+    def test_a_merged_pull_requests_checks_are_seen_through(self):
+        job = self.pull.job("test")
+        self.pull.merge()
+        wait = self.pending(self.start("checks_succeeded", "comment_received"))
+        self.pull.finish(job)
+        result = self.expect(self.outcome(wait), "satisfied", says="not of the merge commit")
+        self.expect(self.start(after=result), "failed", "pr_merged")
+
+    def test_workflow_completed_takes_any_conclusion(self):
+        job = self.pull.job("test")
+        wait = self.pending(self.outcome(self.start("workflow_completed")))
+        self.pull.finish(job, "failure")
+        result = self.expect(self.poll(wait), "satisfied")
+        self.assertEqual([run["conclusion"] for run in result["workflows"]], ["failure"])
+        wait = self.pending(self.outcome(self.start(after=result)))
+        self.pull.rerun(job.run)
+        self.pull.job("test", "success")
+        self.assertEqual(self.poll(wait)["workflows"][0]["conclusion"], "success")
+
+    def test_a_skipped_run_has_not_finished(self):
+        self.pull.run(result="skipped")
+        self.expect(self.outcome(self.start("workflow_completed")), "failed", "no_checks")
+
+
+class StateOnAnyHost:
+    def test_a_merge_takes_one_request_a_poll(self):
+        wait = self.pending(self.start("pr_merged"), "the merge state is")
+        self.assertNotIn("merge_commit_sha", wait)
+        self.pull.merge()
+        self.assertEqual(len(self.requests_of(lambda: self.poll(wait))), 1)
+        result = self.expect(self.poll(wait), "satisfied", says="merged into main")
+        self.assertEqual(result["merge_commit_sha"][:6], "c0ffee")
+        self.assertEqual(self.start("pr_closed", "pr_approved", "pr_merged")["matched"], ["pr_closed", "pr_merged"])
+        self.expect(self.start("pr_approved"), "failed", "pr_merged")
+
+    def test_closing_ends_every_other_wait(self):
+        self.pull.state, self.pull.merge_state = "closed", "clean"
+        for condition in set(dw.CONDITIONS) - {"pr_closed"}:
+            self.expect(self.start(condition), "failed", "pr_closed")
+        self.expect(self.start("pr_closed"), "satisfied")
+
+    def test_mergeability(self):
+        for merge_state, draft, matched in [
+            ("clean", False, ["pr_mergeable"]),
+            ("clean", True, None),
+            ("dirty", False, ["merge_conflict"]),
+            ("dirty", True, ["merge_conflict"]),
+            ("unknown", False, None),
+            ("blocked", False, None),
+        ]:
+            self.pull.merge_state, self.pull.draft = merge_state, draft
+            self.assertEqual(self.start("pr_mergeable", "merge_conflict").get("matched"), matched, (merge_state, draft))
+
+    def test_a_stance_is_the_reviewers_last_word(self):
+        self.pull.review("CHANGES_REQUESTED")
+        wait = self.pending(self.start("pr_approved"))
+        self.assertEqual(wait["reviews"], {"changes_requested_by": ["bob"]})
+        self.pull.review("APPROVED")
+        self.pull.review("COMMENTED", body="One more thought")
+        self.pull.review("CHANGES_REQUESTED", "dave")
+        result = self.expect(self.poll(wait), "satisfied", says="approved by bob, but a change request from dave")
+        self.assertEqual(result["reviews"], {"approved_by": ["bob"], "changes_requested_by": ["dave"]})
+        self.pull.review("DISMISSED")
+        self.assertEqual(self.start("pr_approved", "changes_requested")["matched"], ["changes_requested"])
+
+    def test_author_filters_choose_whose_reviews_count(self):
+        self.pull.bots.add("robot")
+        self.pull.review("APPROVED", "robot")
+        self.pending(self.start("pr_approved", include_bots=False))
+        self.pending(self.start("pr_approved", author_allowlist=["bob"]))
+        self.expect(self.start("pr_approved"), "satisfied")
+
+    def test_cancelling_and_expiry(self):
+        cancelled = self.call("wait_cancel", wait_id=self.start("pr_merged")["wait_id"])
+        self.expect(cancelled, "cancelled", says="Cancelled while waiting")
+        late, lucky = self.start("pr_approved", expires_in_secs=5), self.start("head_changed", expires_in_secs=5)
+        self.pull.push()
+        result = self.expect(self.poll(lucky, 60), "satisfied")
+        self.assertNotIn("resumable", self.expect(self.poll(late), "timeout", "expired"))
+        self.assertEqual(self.call("wait_cancel", wait_id=lucky["wait_id"]), result)
+        self.assertEqual(self.poll(cancelled, 9999), cancelled)
+
+    def test_the_last_poll_of_an_expired_wait_is_confirmed(self):
+        job = self.pull.job("test")
+        wait = self.start("checks_succeeded", expires_in_secs=60)
+        self.pull.finish(job)
+        self.expect(self.poll(self.poll(wait, 600), 1), "satisfied")
+
+    def test_a_refusal_at_the_start_stores_nothing_and_names_the_token(self):
+        variable = f"{self.provider.upper()}_TOKEN"
+        for status, kind in (401, "auth"), (403, "auth"), (404, "not_found"):
+            self.fake.fail("", reply(status, {"message": f"No, {TOKENS[self.provider]}"}), times=1)
+            error = self.start("pr_merged")["error"]
+            self.assertEqual((self.is_error, error["kind"]), (True, kind))
+            self.assertRegex(error["message"], rf"No, \*\*\*.*{variable}.*(read_api|Pull requests)")
+        self.assertEqual(self.call("wait_list"), {"waits": []})
+
+    def test_each_token_goes_to_its_own_api(self):
+        self.pull.job("test", "failure")
+        self.start("checks_failed", "comment_received")
+        seen = {(request.host.split(":")[0], request.token) for request in self.fake.requests}
+        self.assertEqual(seen - {("localhost", "")}, {("127.0.0.1", TOKENS[self.provider])})
+
+    def test_a_spent_quota_is_waited_out(self):
+        self.fake.remaining, self.fake.reset = 0, self.fake.now() + 600
+        wait = self.start("pr_merged")
+        self.assertEqual((wait["status"], wait["error"]["kind"], self.is_error), ("pending", "rate_limit", False))
+        self.assertAlmostEqual(wait["error"]["retry_after_secs"], 600, delta=5)
+        self.restart()
+        self.assertEqual(self.requests_of(lambda: (self.poll(wait, 590), self.start("pr_closed"))), [])
+        self.pull.merge()
+        self.assertNotIn("error", self.expect(self.poll(wait, 20), "satisfied"))
+
+
+class EventsOnAnyHost:
+    def test_what_was_there_never_counts_and_what_follows_always_does(self):
+        for self.fake.skew in 0, 300, -300:
+            self.pull.react(self.pull.comment("old"))
+            self.pull.react(None)
+            wait = self.pending(self.poll(self.start("comment_received")))
+            self.pull.comment("first")
+            self.pull.comment("second", "bob")
+            result = self.expect(self.poll(wait), "satisfied", says="2 new events from alice, bob")
+            self.assertEqual((self.bodies(result), result["event_count"]), (["first", "second"], 2))
+            self.assertNotIn("first", result["summary"])
+
+    def test_an_inline_comment_has_its_place(self):
+        wait = self.start("comment_received")
+        comment = self.pull.inline("Off by one?")
+        (event,) = self.poll(wait)["events"]
+        self.assertEqual((event["id"], event["author"], event["bot"]), (f"review_comment:{comment.id}", "alice", False))
+        self.assertEqual([event["code"][key] for key in ("path", "line", "side")], ["src/gear.py", 12, "RIGHT"])
+        self.assertIn(str(comment.id), event["url"])
+
+    def test_a_reaction_on_an_old_comment_is_told_from_an_equal_one_of_the_same_second(self):
+        for comment in self.pull.comment("old"), self.pull.inline("old"):
+            self.pull.react(comment, author="early")
+            wait = self.start("comment_received")
+            self.clock.passed += 0.01
+            self.pull.react(comment, author="late")
+            (event,) = self.poll(wait)["events"]
+            self.assertEqual((event["kind"], event["author"], event["content"]), ("reaction", "late", "eyes"))
+            self.assertTrue(event["in_reply_to"].endswith(f"comment:{comment.id}"))
+
+    def test_a_reaction_that_follows_a_withdrawn_one(self):
+        comment = self.pull.comment("old")
+        self.pull.react(comment)
+        wait = self.start("comment_received")
+        self.pull.reactions.clear()
+        self.pending(self.poll(wait))
+        self.pull.react(comment, author="dave")
+        self.assertEqual(self.bodies(self.poll(wait)), ["eyes"])
+
+    def test_a_bots_only_answer_is_a_reaction_on_the_description(self):
+        self.pull.bots.add("reviewer[bot]")
+        wait = self.start("comment_received")
+        self.pull.react(None, "rocket", "reviewer[bot]")
+        (event,) = self.poll(wait)["events"]
+        self.assertEqual((event["content"], event["bot"], event.get("in_reply_to")), ("rocket", True, None))
+
+    def test_since_reaches_back(self):
+        old = self.pull.comment("too old")
+        self.pull.react(old, "laugh")
+        self.clock.passed += 100
+        since = dw.format_time(self.fake.now() - 10)
+        self.pull.comment("recent")
+        self.pull.react(old, "heart")
+        self.assertEqual(self.bodies(self.start("comment_received", since=since)), ["recent", "heart"])
+        self.pending(self.start("comment_received", since="2999-01-01"))
+
+    def test_author_filters(self):
+        self.pull.bots.add("helper[bot]")
+        for author in "Alice", "helper[bot]", "agent", None:
+            self.pull.comment(author or "ghost", author)
+        for filters, expected in [
+            ({}, ["Alice", "helper[bot]", "agent", "ghost"]),
+            ({"include_bots": False}, ["Alice", "agent", "ghost"]),
+            ({"author_allowlist": ["@alice", "HELPER"]}, ["Alice", "helper[bot]"]),
+            ({"author_allowlist": "alice, ghost", "author_denylist": ["alice[bot]"]}, ["ghost"]),
+            ({"author_denylist": ["@ME"]}, ["Alice", "helper[bot]", "ghost"]),
+            ({"author_denylist": ["me"]}, ["Alice", "helper[bot]", "agent", "ghost"]),
+        ]:
+            self.assertEqual(self.bodies(self.start("comment_received", since="2020-01-01", **filters)), expected)
+
+    def test_an_edit_is_an_event_only_when_asked_for(self):
+        comment = self.pull.comment("Reviewing" + "." * 5000)
+        deaf, keen = self.start("comment_received"), self.start("comment_received", include_edits=True)
+        for ending in "Verdict: no", "Verdict: yes":  # Past the point where a body is cut.
+            self.pull.edit(comment, "Reviewing" + "." * 5000 + ending)
+            self.pending(self.poll(deaf))
+            (event,) = self.poll(keen)["events"]
+            self.assertEqual((event["edited"], event["truncated"], len(event["body"])), (True, True, 4000))
+            keen = self.pending(self.start(after=keen))
+        self.pull.react(comment)
+        self.assertEqual(self.bodies(self.poll(keen)), ["eyes"])
+
+    def test_timestamps_stand_in_when_the_first_poll_fails(self):
+        self.fake.skew = -300
+        self.pull.comment("old")
+        self.clock.passed += 10
+        self.fake.fail("", reply(502), times=1)
+        wait = self.start("comment_received")
+        self.pull.comment("a tie")
+        self.assertEqual(self.bodies(self.poll(wait)), ["a tie"])
+
+    def test_a_full_last_page_gains_a_successor(self):
+        for number in range(100):
+            self.pull.comment(f"old {number}")
+        wait = self.pending(self.poll(self.start("comment_received")))
+        self.pull.comment("new")
+        self.assertEqual(self.bodies(self.poll(wait)), ["new"])
+
+    def test_a_long_discussion_is_cheap_to_start_on(self):
+        for number in range(250):
+            self.pull.react(self.pull.comment(f"old {number}", f"user{number}"))
+        self.assertLessEqual(len(self.requests_of(lambda: self.pending(self.start("comment_received")))), 7)
+
+    def test_an_await_streams_each_event(self):
+        self.pull.comment("one\ntwo")
+        self.pull.inline("three")
+        result = self.call("wait_await", wait_id=self.start("comment_received", since="2020-01-01")["wait_id"])
+        headlines, events = zip(*(message.split("\n") for message in self.said))
+        self.assertEqual(headlines, ("Comment by alice", "Review comment by alice on src/gear.py:12"))
+        self.assertEqual(list(map(json.loads, events)), result["events"])
+
+
+class ChainsOnAnyHost:
+    def test_events_between_two_waits_arrive_once(self):
+        wait = self.start("comment_received", author_denylist=["bob"])
+        self.pull.comment("one")
+        first = self.poll(wait)
+        self.pull.comment("two")
+        self.pull.comment("denied", "bob")
+        second = self.start(after=first)
+        self.assertEqual((self.bodies(second), second["filters"]), (["two"], {"author_denylist": ["bob"]}))
+        third = self.pending(self.start(after=second))
+        self.assertEqual(self.bodies(self.start(after=third, author_denylist=[])), ["denied"])
+        self.expect(self.poll(third), "cancelled", says="Replaced")
+
+    def test_unread_results_and_pages_carry_over(self):
+        for number in range(9):
+            self.pull.comment(f"{number} " + "x" * 3000)
+        unread = self.start("comment_received", since="2020-01-01", read=False)
+        self.pull.comments.clear()
+        first = self.start(after=unread)
+        self.assertIn(f'"offset": {first["next_offset"]}', first["next"])
+        pages = [first, self.poll(first, offset=first["next_offset"]), self.start(after=first)]
+        self.assertEqual([body[0] for page in pages for body in self.bodies(page)], list("012345678"))
+
+    def test_a_retried_call_loses_nothing(self):
+        self.pull.comment("one")
+        first = self.start("comment_received", since="2020-01-01")
+        self.pull.comment("two")
+        self.assertEqual([self.bodies(self.start(after=first)) for _ in range(2)], [["two"], ["two"]])
+
+    def test_a_chain_that_began_with_checks_hears_the_comments_since_then(self):
+        self.pull.react(self.pull.comment("old"))
+        self.clock.passed += 10
+        wait = self.start("checks_succeeded")
+        self.pull.comment("meanwhile")
+        self.assertEqual(self.bodies(self.start("comment_received", after=self.outcome(wait))), ["meanwhile"])
+
+    def test_an_earlier_since_reaches_what_was_old(self):
+        self.pull.react(self.pull.comment("old"))
+        wait = self.start("comment_received")
+        result = self.start(after=wait, since="2020-01-01")
+        self.assertEqual(self.bodies(result), ["old", "eyes"])
+        self.pending(self.start(after=result))
+
+    def test_an_old_red_does_not_wake_but_still_blocks_green(self):
+        self.pull.job("unit", "failure")
+        slow = self.pull.job("slow")
+        wait = self.pending(self.start(after=self.start("checks_succeeded")))
+        self.pull.finish(slow)
+        self.assertEqual(self.pending(self.outcome(wait))["checks"]["state"], "failure")
+        done = self.expect(self.start("checks_completed", after=wait), "satisfied")
+        self.pending(self.outcome(self.start(after=done)))
+        wait = self.pending(self.start("checks_failed", after=done))
+        self.pull.job("late", "failure")
+        self.assertEqual(self.failed(self.poll(wait)), ["late", "unit"])
+
+    def test_a_red_stays_reported_under_other_filters_and_conditions(self):
+        self.pull.job("unit", "failure")
+        wait = self.start(after=self.start("checks_failed"), ignore_checks=["unit"])
+        wait = self.start("pr_merged", after=wait)
+        self.pending(self.start("checks_failed", after=wait, ignore_checks=[]))
+
+    def test_jobs_that_a_failure_cancelled_are_no_new_failure(self):
+        self.pull.job("linux", "failure")
+        self.pull.job("macos", "cancelled")
+        self.pending(self.outcome(self.start(after=self.start("checks_succeeded"))))
+
+    def test_an_unread_red_wakes_the_next_wait(self):
+        self.pull.job("unit", "failure")
+        self.expect(self.start(after=self.start("checks_failed", read=False)), "satisfied")
+
+    def test_green_red_green_wakes_three_times(self):
+        self.pull.job("test", "success")
+        result = self.outcome(self.start("checks_succeeded", "checks_failed"))
+        self.pull.updated = self.fake.now()  # The next wait sees the checks settle again.
+        wait = self.pending(self.outcome(self.start(after=result)))
+        late = self.pull.job("late", "failure")
+        wait = self.start(after=self.expect(self.poll(wait), "satisfied", says="late failed"))
+        self.pull.finish(late)
+        result = self.expect(self.outcome(wait), "satisfied", says="green")
+        self.expect(self.outcome(self.start("checks_succeeded", after=result)), "satisfied")
+        self.expect(self.outcome(self.start(after=result, checks=["test"])), "satisfied")
+
+    def test_a_stall_is_reported_once_for_each_head(self):
+        wait = self.pending(self.outcome(self.start(after=self.outcome(self.start("checks_succeeded")))))
+        self.pull.push()
+        self.expect(self.outcome(wait), "failed", "no_checks")
+
+    def test_a_conflict_is_forgotten_when_false_but_not_while_computing(self):
+        self.pull.merge_state = "dirty"
+        wait = self.start(after=self.start("merge_conflict"))
+        for self.pull.merge_state in "unknown", "dirty", "clean":
+            self.pending(self.poll(wait))
+        self.pull.merge_state = "dirty"
+        self.expect(self.poll(wait), "satisfied")
+
+    def test_only_a_new_approval_wakes(self):
+        self.pull.review("APPROVED")
+        wait = self.pending(self.start(after=self.start("pr_approved")))
+        self.pull.review("APPROVED", "dave")
+        self.expect(self.poll(wait), "satisfied")
+
+    def test_head_changed_compares_with_the_last_reported_head(self):
+        wait = self.pending(self.start("head_changed", sha=self.pull.head))
+        self.pull.push()
+        unread = self.poll(wait, read=False)
+        result = self.expect(self.start(after=unread), "satisfied", says=self.pull.head[:7])
+        self.pending(self.start(after=result))
+
+    def test_the_sha_is_not_inherited(self):
+        wait = self.start("checks_failed", sha=self.pull.head)
+        self.pull.push()
+        self.pull.job("test", "failure")
+        self.expect(self.start(after=wait), "satisfied")
+
+    def test_a_refused_start_leaves_the_old_wait_pending(self):
+        wait = self.start("pr_merged")
+        self.fake.fail("", reply(401), times=1)
+        self.assertEqual(self.start(after=wait)["error"]["kind"], "auth")
+        self.pending(self.poll(wait))
+
+    def test_red_beside_a_comment_is_said_too(self):
+        self.pull.comment("hello")
+        self.pull.job("unit", "failure")
+        result = self.start("checks_succeeded", "comment_received", since="2020-01-01")
+        self.assertEqual(self.expect(result, "satisfied", says="unit failed")["matched"], ["comment_received"])
+        self.assertRegex(result["next"], "events.*checks.failed")
+
+
+class OnAnyHost(ChecksOnAnyHost, StateOnAnyHost, EventsOnAnyHost, ChainsOnAnyHost):
+    pass
+
+
+def verdict_of(result):
+    return {None: "green", "checks_failed": "red"}.get(result.get("reason"), result.get("reason"))
+
+
+class GitHubTest(OnAnyHost, Story):
+    def test_timelines(self):
+        for number, each in enumerate(TIMELINES):
+            with self.subTest(each.name):
+                self.fake.pulls, self.fake.faults, wait = [], [], None
+                self.pull = self.fake.open_pull(number=100 + number)
+                for seconds in each.play(self.pull, self.fake):
+                    wait = wait or self.start("checks_succeeded")
+                    for _ in range(seconds // 5):
+                        self.expect(self.poll(wait, 5), "pending")
+                result = self.outcome(wait)
+                self.assertEqual((result["status"] == "pending", verdict_of(result)), (False, each.answer))
+
+    def test_a_blocked_summary_names_the_cause(self):
+        self.pull.check("cla", "success")
+        self.pull.merge_state = "dirty"
+        self.expect(self.outcome(self.start("checks_succeeded")), "failed", "checks_blocked", "merge conflict")
+        self.expect(self.outcome(self.start("checks_succeeded", checks=["cla"])), "satisfied")
+        self.pull.run(result="action_required")
+        for condition in "checks_succeeded", "workflow_completed":
+            self.expect(self.outcome(self.start(condition)), "failed", "checks_blocked", "CI awaits a maintainer")
+
+    def test_a_conflict_does_not_undo_a_run_that_happened(self):
+        self.pull.merge_state, job = "dirty", self.pull.job("test", "success")
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+        job.run.event = "push"
+        self.expect(self.outcome(self.start("checks_succeeded")), "failed", "checks_blocked")
+
+    def test_green_waits_while_a_conflict_is_being_worked_out(self):
+        self.pull.check("cla", "success")
+        self.pull.merge_state = "unknown"
+        wait = self.pending(self.poll(self.poll(self.start("checks_succeeded"))))
+        self.pull.merge_state = "clean"
+        self.expect(self.poll(wait), "satisfied")
+
+    def test_every_kind_of_failure(self):
+        for arrange in [
+            lambda: self.pull.check("x", "timed_out"),
+            lambda: self.pull.check("x", "action_required"),
+            lambda: self.pull.check("x", "stale"),
+            lambda: self.pull.status("x", "error"),
+            lambda: self.pull.status("x", "failure"),
+            lambda: self.pull.run("x", result="startup_failure"),
+            lambda: self.pull.run("x", result="cancelled"),
+        ]:
+            self.pull.push()
+            self.pull.job("test", "success")
+            arrange()
+            self.assertEqual(self.failed(self.outcome(self.start("checks_succeeded"))), ["x"])
+
+    def test_pending_statuses_and_unknown_conclusions_are_not_green(self):
+        self.pull.job("test", "success")
+        self.pull.status("jenkins", "pending")
+        self.pending(self.outcome(self.start("checks_succeeded")), "jenkins")
+        self.pull.status("jenkins", "success")
+        self.pull.check("novel", "exploded")
+        self.expect(self.outcome(self.start("checks_succeeded")), "failed", "checks_blocked", "exploded")
+
+    def test_another_apps_latest_check_counts_with_its_own_summary(self):
+        self.pull.check("scan", "failure")
+        self.pull.check("scan", "success")
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+        self.pull.check("scan", "failure", app=8, summary="2 leaks")
+        self.pull.check("scan", "success")
+        self.assertEqual(self.start("checks_failed")["checks"]["failed"][0]["log"], "2 leaks")
+
+    def test_two_jobs_of_one_run_share_a_name(self):
+        self.pull.job("build", "failure")
+        self.pull.job("build", "success")
+        self.assertEqual(self.failed(self.start("checks_failed")), ["build"])
+
+    def test_push_and_pull_request_runs_of_one_workflow_both_count(self):
+        self.pull.job("test", "failure", self.pull.run(event="push"))
+        self.pull.job("test", "success", self.pull.run())
+        self.expect(self.start("checks_failed"), "satisfied")
+
+    def test_a_successful_run_of_skipped_jobs_is_no_pass(self):
+        self.pull.job("test", "skipped", self.pull.run(result="success"))
+        self.expect(self.outcome(self.start("checks_succeeded")), "failed", "no_checks")
+
+    def test_an_earlier_attempt_is_no_verdict(self):
+        run = self.pull.job("test (old)", "failure").run
+        self.pull.job("test", "failure")
+        self.clock.passed += 60
+        self.pull.rerun(run)
+        wait = self.pending(self.outcome(self.start("checks_succeeded")))
+        self.pull.job("test", "success")
+        self.assertEqual(self.expect(self.outcome(wait), "satisfied")["checks"]["total"], 1)
+        self.pull.rerun(run)
+        self.pending(self.outcome(self.start("checks_succeeded", checks=["test"])))
+        self.pull.job("slow")
+        self.pull.job("test", "failure")
+        self.assertEqual(self.start("checks_failed")["checks"]["total"], 2)
+
+    def test_a_failed_run_whose_job_still_runs_needs_a_second_poll(self):
+        job = self.pull.job("test", run=self.pull.run(result="failure"))
+        wait = self.pending(self.start("checks_succeeded"))
+        self.pull.finish(job, "failure")
+        self.assertEqual(self.failed(self.poll(wait, 1)), ["test"])
+
+    def test_a_wildcard_waits_for_jobs_not_yet_queued(self):
+        self.pull.job("test 1", "success", self.pull.run(result=RUNNING))
+        self.pending(self.outcome(self.start("checks_succeeded", checks=["test*"])))
+        self.expect(self.outcome(self.start("checks_succeeded", checks=["CI / test 1"])), "satisfied")
+
+    def test_required_checks(self):
+        self.pull.required, self.pull.protected = ["test"], [("scan", 7)]
+        self.pull.job("test", "success")
+        self.pull.check("scan", "success", app=8)
+        result = self.outcome(self.pending(self.start("checks_succeeded")))
+        self.assertEqual(self.expect(result, "failed", "checks_blocked", "scan has not")["checks"]["pending"], ["scan"])
+        self.expect(self.outcome(self.start("checks_succeeded", ignore_checks=["scan"])), "satisfied")
+        self.pull.check("scan", "success", app=7)
+        self.pull.job("optional", "failure")
+        self.expect(self.outcome(self.start("checks_succeeded", required_only=True)), "satisfied")
+
+    def test_a_check_that_becomes_required_is_seen_before_green(self):
+        job = self.pull.job("test")
+        wait = self.poll(self.start("checks_succeeded"))
+        self.pull.required = ["deploy"]
+        self.pull.finish(job)
+        self.expect(self.outcome(self.poll(wait, 5)), "failed", "checks_blocked")
+
+    def test_lasting_refusals_narrow_the_read_and_say_so(self):
+        self.pull.job("test", "success")
+        self.pull.status("jenkins", "success")
+        self.fake.fail("/branches/", reply(403))
+        runs = self.fake.fail("actions/runs", reply(404))
+        self.assertIn(
+            "Actions", self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")["checks"]["note"]
+        )
+        runs.response = reply(403)
+        self.assertIn("Actions: read", self.start("workflow_completed")["error"]["message"])
+        self.fake.fail("check-runs", reply(403))
+        self.assertIn("Checks: read", self.start("checks_succeeded")["error"]["message"])
+        runs.times = 0
+        checks = self.outcome(self.start("checks_succeeded"))["checks"]
+        self.assertEqual((checks["state"], checks["total"], "other apps" in checks["note"]), ("success", 2, True))
+
+    def test_a_passing_403_does_not_hide_a_failure(self):
+        self.pull.job("test", "success")
+        self.pull.check("scan", "failure")
+        self.fake.fail("check-runs", reply(403), times=1)
+        self.expect(self.outcome(self.start("checks_succeeded")), "failed", "checks_failed")
+
+    def test_a_refused_later_page_fails_the_poll(self):
+        self.pull.job("test", "success")
+        for number in range(101):
+            self.pull.check(f"shard {number}", "success")
+        self.fake.fail("check-runs.*page=2", reply(403))
+        self.assertEqual(self.start("checks_succeeded")["error"]["kind"], "auth")
+
+    def test_the_workflow_filter(self):
+        self.pull.job("test", "success")
+        deploy = self.pull.job("ship", run=self.pull.run("Deploy"))
+        for name in "ci", "ci.yml", ".github/workflows/ci.yml":
+            self.assertEqual(self.start("workflow_completed", workflow=name)["workflows"][0]["name"], "CI")
+        self.pending(self.outcome(self.start("workflow_completed", workflow="Deploy")))
+        wait = self.pending(self.outcome(self.start("workflow_completed", workflow="Nightly")))
+        self.pull.finish(deploy)
+        self.expect(self.outcome(wait), "failed", "checks_blocked", "Nightly")
+
+    def test_unstable_is_not_mergeable_and_says_why(self):
+        self.pull.merge_state = "unstable"
+        wait = self.pending(self.start("pr_mergeable"), "optional check")
+        self.pull.merge_state = "has_hooks"
+        self.expect(self.poll(wait), "satisfied")
+
+    def test_the_deciding_review_comes_with_its_text_once(self):
+        self.pull.review("APPROVED", None, "Ship it")
+        self.pull.push()
+        result = self.expect(self.start("pr_approved"), "satisfied", says="ghost on an older commit")
+        self.assertEqual(
+            [(e["author"], e["state"], e["body"]) for e in result["events"]], [("ghost", "approved", "Ship it")]
+        )
+        again = self.start("pr_approved", "comment_received", after=result, include_edits=True)
+        self.assertEqual((again["matched"], self.bodies(again)), (["pr_approved"], []))
+
+    def test_a_review_drafted_first_and_sent_last_is_the_stance(self):
+        draft = self.pull.review("PENDING")
+        self.pull.review("APPROVED")
+        self.clock.passed += 5
+        self.pull.submit(draft, "CHANGES_REQUESTED")
+        self.pending(self.start("pr_approved"))
+
+    def test_drafted_comments_arrive_when_the_review_is_sent(self):
+        for author in "agent", "bob":
+            draft = self.pull.review("PENDING", author, "Summary")
+            self.pull.inline("Drafted", author, draft)
+            self.clock.passed += 600
+            waits = [self.start("comment_received", since=since) for since in (None, dw.format_time(self.fake.now()))]
+            self.pending(self.poll(waits[0]))
+            self.pull.submit(draft, "COMMENTED")
+            self.assertEqual([self.bodies(self.poll(wait)) for wait in waits], [["Summary", "Drafted"]] * 2)
+
+    def test_a_reply_is_one_event_and_none_with_me_denied(self):
+        parent = self.pull.inline("Why?")
+        everyone, others = self.start("comment_received"), self.start("comment_received", author_denylist=["@me"])
+        self.pull.inline("Because.", "agent", parent=parent, outdated=True)
+        (event,) = self.poll(everyone)["events"]
+        self.assertEqual((event["in_reply_to"], event["code"]["line"]), (f"review_comment:{parent.id}", 12))
+        self.pending(self.poll(others))
+
+    def test_me_with_an_apps_token_says_what_to_do(self):
+        self.fake.fail("/user", reply(403))
+        self.assertIn("give the login", self.start("comment_received", author_denylist=["@me"])["error"]["message"])
+
+    def test_copilots_two_logins_are_one(self):
+        self.pull.inline(
+            "Nit", "Copilot", self.pull.review("COMMENTED", "copilot-pull-request-reviewer[bot]", "Overview")
+        )
+        result = self.start("comment_received", since="2020-01-01", author_allowlist=["copilot"])
+        self.assertEqual(self.bodies(result), ["Overview", "Nit"])
+
+    def test_since_with_edits_finds_an_old_comment_that_was_rewritten(self):
+        comment = self.pull.comment("Working")
+        self.clock.passed += 100
+        self.pull.edit(comment, "Done")
+        result = self.start("comment_received", since=dw.format_time(self.fake.now() - 10), include_edits=True)
+        self.assertEqual([(event["body"], event["edited"]) for event in result["events"]], [("Done", True)])
+
+    def test_a_50_mb_log_gives_its_error_in_constant_memory(self):
+        def line(words, offset=0):
+            return f"{dw.format_time(self.fake.now() + offset)[:-1]}.1234567Z {words}\n".encode()
+
+        filler = line("compiling " * 10) * 8000
+        tolerated, error = line("##[error]in an earlier step", -60), line("gear.c:3: oops") + line("##[error]exit 2")
+        self.pull.job("build", "failure", log=lambda: [tolerated, *[filler] * 50, error, filler])
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        log = self.start("checks_failed")["checks"]["failed"][0]["log"]
+        self.assertLess(tracemalloc.get_traced_memory()[1], 4 << 20)
+        self.assertRegex(log, r"\A(compiling .*\n)+gear.c:3: oops\n##\[error\]exit 2\Z")
+
+    def test_an_excerpt_does_not_depend_on_how_the_log_arrives(self):
+        chance = random.Random(1)
+        for _ in range(150):
+            lead, trail = (b"some output\n" * chance.choice([0, 3, 2100, 5000]) for _ in range(2))
+            log = lead + b"boom\n##[error]one\n##[error]two\n" + trail + b"##[error]later\n" * bool(trail)
+            cuts = sorted({0, len(log), len(lead) + chance.randrange(30), *chance.choices(range(len(log)), k=9)})
+            client = Record(headers={}, settings=self.tools.settings)
+            client.stream = lambda *_, log=log, cuts=cuts: (log[a:b] for a, b in zip(cuts, cuts[1:]))
+            excerpt = dw.GitHub(None, client).excerpt("", 0)
+            self.assertRegex(excerpt, r"\A(some output\n)*boom\n##\[error\]one\n##\[error\]two\Z")
+            self.assertEqual("some output" in excerpt, bool(lead))
+
+
+class GitLabTest(OnAnyHost, Story):
+    provider = "gitlab"
+
+    def test_a_project_in_a_subgroup_on_an_instance_under_a_path(self):
+        self.fake.open_pull("group/sub/project", 7).merge()
+        for selector in [
+            "group/sub/project!7",
+            f"{self.fake.url}/gitlab/group/sub/project/-/merge_requests/7/diffs?x=1#note_2",
+            {"owner": "group/sub", "repo": "project", "pr": "!7"},
+        ]:
+            provider = "GitLab" if isinstance(selector, dict) else None
+            self.expect(
+                self.call("wait_start", selector=selector, provider=provider, condition="pr_merged"), "satisfied"
+            )
+
+    def test_an_old_pipeline_that_is_still_attached_is_not_green(self):
+        run = self.pull.job("test", "success").run
+        run.parents = [self.pull.push()]  # As after a forced push that drops the last commit.
+        self.expect(self.outcome(self.start("checks_succeeded")), "failed", "no_checks")
+
+    def test_a_merged_results_pipeline_counts_for_its_own_head_only(self):
+        self.pull.job("test", "success", self.pull.run(merge_commit="3e" * 20))
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+        self.pull.push()
+        self.expect(self.outcome(self.start("checks_succeeded")), "failed", "no_checks")
+
+    def test_a_forks_pipeline_is_read_in_the_fork(self):
+        log = (
+            b"$ make\nboom\nsection_end:17:step_script\r\x1b[0K"
+            b"section_start:17:upload_artifacts_on_failure\r\x1b[0KUploading artifacts\n"
+            b"section_end:18:upload_artifacts_on_failure\r\x1b[0K\x1b[31;1mERROR: Job failed: exit code 1\n\x1b[0;m\n"
+        )
+        self.pull.job("test", "failure", self.pull.run(project=88), log=log)
+        self.assertEqual(
+            self.start("checks_failed")["checks"]["failed"][0]["log"], "$ make\nboom\nERROR: Job failed: exit code 1"
+        )
+
+    def test_a_manual_job_blocks_unless_optional_and_can_hide_a_failure(self):
+        test, deploy = self.pull.job("test", "success"), self.pull.job("deploy", "manual", optional=True)
+        self.pull.job("verify", "created")
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+        deploy.optional = False
+        for condition in "checks_succeeded", "workflow_completed":
+            self.expect(self.outcome(self.start(condition)), "failed", "checks_blocked", "manual")
+        self.pull.finish(test, "failure")
+        self.assertEqual(self.failed(self.start("checks_succeeded")), ["test"])
+
+    def test_a_job_that_may_fail_did(self):
+        self.pull.job("flaky", "failure", optional=True)
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+
+    def test_a_pipeline_that_failed_with_no_jobs(self):
+        self.pull.run(result="failure", yaml_errors="jobs config should contain at least one visible job")
+        self.assertIn("visible job", self.start("checks_failed")["checks"]["failed"][0]["log"])
+
+    def test_trigger_jobs_and_external_statuses_are_checks(self):
+        self.pull.job("slow")
+        self.pull.job("child", "failure", kind="bridge")
+        self.pull.job("jenkins", "failure", kind="external")
+        self.assertEqual(self.failed(self.start("checks_failed")), ["child", "jenkins"])
+
+    def test_any_other_status_is_pending(self):
+        self.pull.job("test", "success", self.pull.run(result="waiting_for_resource"))
+        self.pending(self.outcome(self.start("checks_succeeded")))
+
+    def test_approved_with_no_approver_is_not_approved(self):
+        wait = self.pending(self.start("pr_approved"))
+        self.pull.review("APPROVED")
+        self.assertNotIn("events", self.expect(self.poll(wait), "satisfied"))
+
+    def test_a_locked_or_empty_merge_request_ends_nothing(self):
+        self.pull.state, self.pull.merge_state = "locked", "commits_status"
+        self.pending(self.start("pr_closed", "merge_conflict"))
+
+    def test_a_system_note_is_no_event(self):
+        wait = self.start("comment_received")
+        self.pull.comment("added 1 commit", system=True)
+        self.pending(self.poll(wait))
+
+    def test_a_quiet_poll_costs_the_same_however_many_notes(self):
+        costs = []
+        for count in 3, 450:
+            self.pull = self.fake.open_pull(number=count)
+            for number in range(count):
+                self.pull.react(self.pull.comment("old", f"user{number}"))
+            wait = self.start("comment_received")
+            costs.append(len(self.requests_of(lambda wait=wait: self.pending(self.poll(wait)))))
+        self.assertEqual(costs, [3, 3])
+        self.pull.react(self.pull.comments[0], "tada")
+        self.assertEqual(self.bodies(self.poll(wait)), ["tada"])
+
+
+# ======================================================================================================================
+# 6. Simulations: seeded histories whose truth is known
+# ======================================================================================================================
+
+
+class Inline:
+    """A Job that runs at once, for speed."""
+
+    def __init__(self, work, *arguments):
+        self.value = work(*arguments)
+
+    def join(self):
+        pass
+
+    def result(self):
+        return self.value
+
+
+class Direct:
+    """A Client that asks the fake without HTTP, for speed."""
+
+    def __init__(self, fake):
+        self.fake, self.headers, self.clocks = fake, {}, (fake.now(), int(fake.now()))
+
+    def route(self, path):
+        path, _, query = path.partition("?")
+        return self.fake.views[0].route(path, dict([query.split("=")] if query else []))
+
+    def get(self, path, **_):
+        return self.route(path).body
+
+    def rows(self, path, parse, *_, **__):
+        return [parse(row) for row in self.route(path).rows]
+
+
+class History:
+    """A plan of what CI does, as timed steps. It keeps the times at which the tip is truly green, or truly red."""
+
+    def __init__(self, chance, pull):
+        self.chance, self.pull, self.steps = chance, pull, []
+        self.heads = []  # For each: from when, until when, when its last check ends, and its spells of red.
+        start = 0
+        for more in reversed(range(chance.choice([1, 1, 2]))):
+            self.plan_head(start, until=start + chance.randrange(5, 90) if more else 9999)
+            start = self.heads[-1].until
+
+    def at(self, moment, act):
+        if moment < self.heads[-1].until:
+            self.steps.append((moment, len(self.steps), act))
+
+    def plan_head(self, start, until):
+        chance, pull = self.chance, self.pull
+        head = Record(start=start, until=until, done=start, reds=[], ends_red=False)
+        self.heads.append(head)
+        self.at(start, lambda: pull.push(landed=False))
+        self.steps.append((min(start + chance.choice([0, 0, 12]), until - 0.5), 999, self.land))
+        if chance.random() < 0.5:
+            self.at(start, lambda: pull.check("cla", "success"))
+        if chance.random() < 0.3:  # An outside service may report very late, since the branch requires it.
+            pull.required, moment = ["scan"], start + chance.randrange(100)
+        if pull.required:
+            moment, result = start + chance.randrange(100), chance.choice(["success"] * 4 + ["failure"])
+            self.at(moment, lambda: pull.status("scan", result))
+            self.conclude(head, moment, result, 9999)
+        for name in chance.sample(["CI", "Docs", "Lint"], chance.randint(1, 2)):
+            self.plan_workflow(head, name, start + chance.randrange(25))
+
+    def land(self):
+        self.pull.head = self.pull.tip
+
+    def conclude(self, head, moment, result, until):
+        head.done = max(head.done, moment)
+        if result != "success":
+            head.reds.append((moment, until))
+            head.ends_red |= until == 9999
+
+    def plan_workflow(self, head, name, moment):
+        chance, pull, box = self.chance, self.pull, Record()
+        again = None
+        for more in reversed(range(chance.choice([1, 1, 2, 3]))):
+
+            def queue_run(again=again):
+                if again == "re-run":
+                    pull.rerun(box.run)
+                else:
+                    box.run = pull.run(name)
+                box.run.result = RUNNING
+
+            self.at(moment, queue_run)
+            result = chance.choice(["failure", "cancelled"] + ["success"] * (1 if more else 6))
+            jobs = chance.randint(1, 2)
+            for number in range(jobs):  # Each job needs the one before, with a gap between them.
+                label, moment = chance.choice(["build", "test"]) + str(number), moment + chance.randrange(1, 15)
+                self.at(moment, lambda label=label: setattr(box, "job", pull.job(label, run=box.run)))
+                moment += chance.randrange(1, 20)
+                self.at(moment, lambda own=result if number == jobs - 1 else "success": pull.finish(box.job, own))
+            self.at(moment, lambda result=result: setattr(box.run, "result", result))
+            pause = 0 if result == "success" else chance.choice([0, 3, 20])  # Nobody can foresee a re-run of a pass.
+            self.conclude(head, moment, result, moment + pause if more else 9999)
+            moment, again = moment + pause, chance.choice(["re-run", "replacement"])
+        if chance.random() < 0.2:  # A label starts the workflow again, and it skips.
+            self.at(moment + 1, lambda: pull.job("build0", "skipped", pull.run(name)))
+
+    def truth(self, moment):
+        head = next(head for head in self.heads if head.start <= moment < head.until)
+        if any(start <= moment < until for start, until in head.reds):
+            return "red"
+        return "green" if moment >= head.done else "pending"
+
+
+class SimulationTest(Story):
+    def test_no_false_green_and_no_missed_red_in_2000_ci_histories(self):
+        self.patch(mock.patch.object(dw, "Job", Inline))
+        settings, epoch, tally = self.tools.settings, 1_700_000_000, []
+        request = dw.make_request({"selector": {"url": self.selector}, "any_of": ["checks_succeeded"]}, None, settings)
+        world = Record(now=epoch)
+        fake = Fake(lambda: world.now)
+        for seed in range(2000):
+            chance, fake.pulls, world.now = random.Random(seed), [], epoch
+            history = History(chance, fake.open_pull())
+            steps, moment, last = sorted(history.steps, key=lambda step: step[:2]), chance.random() * 10, None
+            wait = dw.begin("w", request, epoch + moment, None)
+            end = max(step[0] for step in steps) + 35
+            while True:
+                while steps and steps[0][0] <= moment:
+                    world.now = epoch + steps[0][0]
+                    steps.pop(0)[2]()
+                world.now = epoch + moment
+                snapshot, _ = dw.GitHub(request.target, Direct(fake)).fetch(dw.parts_needed(wait), None)
+                verdict = dw.judge(wait, snapshot._replace(took=0), {}, settings, False)
+                wait = wait._replace(memory=verdict.memory, outcome=verdict.outcome, reported=True)
+                if not wait.pending:
+                    last = verdict_of({"reason": wait.outcome.reason or None})
+                    self.assertEqual(last, history.truth(moment), f"seed {seed} at {moment}")
+                    tally.append(last)
+                    wait = dw.begin("w", request, world.now, wait)
+                elif moment > end and verdict.ripens_in == dw.NEVER:
+                    break
+                moment += min(chance.uniform(1, 30), max(0.6, verdict.ripens_in))
+            self.assertEqual(last, "red" if history.heads[-1].ends_red else "green", f"seed {seed}")
+        self.assertGreater(min(tally.count("green"), tally.count("red")), 900)
+
+    def test_each_event_is_delivered_exactly_once(self):
+        for seed in range(12):
+            self.provider, self.fake.pulls = ("github", "gitlab")[seed % 2], []
+            self.pull = self.fake.open_pull(number=seed + 1)
+            with self.subTest(seed=seed):
+                self.discuss(random.Random(seed))
+
+    def discuss(self, chance):
+        pull, published, delivered, pages_read = self.pull, [], [], set()
+        self.fake.skew = chance.choice([0, 200, -200])
+        pull.react(pull.comment("old"))
+        self.clock.passed += 5
+        wait = self.start(chance.choice(["comment_received", "pr_merged"]), read=False)
+
+        def read(offset=0):
+            page = self.poll(wait, chance.choice([0, 2, 31]), offset=offset)
+            if page["status"] != "pending" and (wait["wait_id"], offset) not in pages_read:
+                pages_read.add((wait["wait_id"], offset))
+                delivered.extend(int(event["id"].split(":")[1]) for event in page.get("events", ()))
+            return page
+
+        for number in range(50):
+            action = chance.choice(["say"] * 3 + ["react"] * 2 + ["read", "read", "unread", "chain", "chain", "fault"])
+            self.clock.passed += 0.01
+            if action == "say":
+                published.append(chance.choice([pull.comment, pull.inline])("x" * chance.choice([1, 4000])).id)
+            elif action == "react":
+                published.append(pull.react(chance.choice([None, *pull.comments]), author=f"user{number}").id)
+            elif action == "read":
+                page = read()
+                while "next_offset" in page and chance.random() < 0.5:
+                    page = read(page["next_offset"])
+            elif action == "unread":
+                self.poll(wait, read=False)
+            elif action == "chain":
+                wait = self.start(chance.choice(["comment_received"] * 4 + ["pr_merged"]), after=wait, read=False)
+            else:
+                self.fake.fail(chance.choice(["", "reactions|emoji", "reviews|users"]), reply(502), times=1)
+        self.fake.faults.clear()
+        while not delivered or wait["status"] != "pending" or wait["conditions"] != ["comment_received"] or number:
+            wait, number = self.start("comment_received", after=wait, read=False), 0
+            read()
+        self.assertEqual(sorted(delivered), published)
+
+    def test_wildcards_agree_with_a_regular_expression(self):
+        chance = random.Random(2)
+        for _ in range(5000):
+            pattern, name = ("".join(chance.choices(letters, k=chance.randrange(7))) for letters in ("aB[*", "Ab["))
+            expected = re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), name, re.IGNORECASE)
+            self.assertEqual(dw.matches(pattern, name), bool(expected), (pattern, name))
+
+
+# ======================================================================================================================
+# 7. Interfaces: settings, arguments, results, MCP, tasks, the command line
+# ======================================================================================================================
+
+
+class SettingsTest(unittest.TestCase):
+    def test_defaults(self):
+        settings = dw.read_settings({})
+        self.assertEqual(settings[1:], (os.path.abspath("state/dumbwaiter.sqlite"), 900, False, 1, 30, 30))
+        self.assertEqual(
+            [a.api for a in settings.accounts.values()], ["https://api.github.com", "https://gitlab.com/api/v4"]
+        )
+
+    def test_blank_and_unexpanded_values_are_unset(self):
+        environment = {"GITHUB_TOKEN": "${GITHUB_TOKEN}", "GH_TOKEN": " abc\n", "DUMBWAITER_ENGINE": " "}
+        settings = dw.read_settings({**environment, "DUMBWAITER_WATCHER": "1", "DUMBWAITER_POLL_MAX_SECS": ".5"})
+        self.assertEqual((settings.accounts["github"].token, settings.engine, settings.poll_min), ("abc", True, 0.5))
+
+    def test_a_bad_value_is_named_and_not_quoted(self):
+        for name, values in {
+            "DUMBWAITER_POLL_MIN_SECS": ["soon", "-1", "nan", "inf", "0.0", "99"],
+            "DUMBWAITER_SETTLE_SECS": ["-3"],
+            "DUMBWAITER_ENGINE": ["maybe"],
+            "GITHUB_API_URL": [
+                "file:///etc",
+                "ghe.test",
+                "https://u:secret@ghe.test",
+                "https://ghe.test:port",
+                "http://[",
+            ],
+            "GITLAB_TOKEN": ["sec\nret", '"secret"', "sécret"],
+        }.items():
+            for value in values:
+                with self.assertRaisesRegex(dw.Failure, name) as caught:
+                    dw.read_settings({"DUMBWAITER_POLL_MAX_SECS": "30", name: value})
+                self.assertNotIn(value, str(caught.exception).replace("0.001", ""))
+
+
+class ArgumentsTest(Story):
+    def test_selectors_as_people_type_them(self):
+        settings = dw.read_settings({})
+        for selector in [
+            {"owner": "acme", "repo": "widgets", "pr": 42},
+            {"Owner": " ACME ", "repo": "Widgets.git", "pr": "#42", "sha": None, "url": ""},
+            {"repo": "acme/widgets", "pr": 42.0},
+            {"url": "https://github.com/acme/widgets/pull/42", "pr": "42"},
+            '{"url": "acme/widgets#42"}',
+            " acme/widgets#42\n",
+            "github.com/acme/widgets/pull/42#42",
+            "<https://WWW.GitHub.com/acme/widgets/pull/42/files?w=1#diff-1>",
+            "https://github.com/acme/widgets/pull/42/checks/",
+            "https://api.github.com/repos/acme/widgets/pulls/42",
+        ]:
+            target = dw.make_target(dw.as_selector(selector), None, settings)
+            self.assertEqual(target.key, "https://api.github.com acme/widgets#42", selector)
+
+    def test_times_as_people_type_them(self):
+        for typed in "2025-01-02", "20250102", "2025-01-02 00:00", "2025-01-02t00:00:00,0z", "2025-01-01T18:30-0530":
+            self.assertEqual(dw.parse_time(typed), 1735776000, typed)
+
+    def test_other_liberties(self):
+        self.pull.merge()
+        liberties = {
+            "any_of": "PR-Merged, pr closed",
+            "await": "true",
+            "timeout_secs": "5",
+            "after": "",
+            "filters": None,
+        }
+        result = self.call("wait_start", selector=self.selector, wait_for_previous=True, **liberties)
+        self.assertEqual(result["matched"], ["pr_merged", "pr_closed"])
+        self.assertEqual(self.call("wait_status", wait_id=f" {result['wait_id'].upper()} "), result)
+
+    def test_a_bad_argument_says_how_to_correct_it(self):
+        other = self.call(
+            "wait_start", selector=f"acme/widgets#{self.fake.open_pull(number=7).number}", condition="pr_merged"
+        )
+        for change, hint in [
+            ({"selector": None}, "selector is missing"),
+            ({"selector": 42}, "owner, repo"),
+            ({"selector": {"number": 42}}, "url, owner, repo, pr, sha"),
+            ({"selector": {"owner": "acme", "repo": "widgets", "pr": True}}, "whole number"),
+            ({"selector": {"owner": "acme", "repo": "widgets", "pr": 10**30}}, "whole number"),
+            ({"selector": {"owner": "acme", "repo": "widgets", "pr": 0}}, "from 1 up"),
+            ({"selector": {"owner": "..", "repo": "user", "pr": 1}}, "not an owner"),
+            ({"selector": {"owner": "a?b", "repo": "c", "pr": 1}}, "not an owner"),
+            ({"selector": {"url": self.selector, "pr": 7}}, "one or the other"),
+            ({"selector": {"url": self.selector, "repo": "widget"}}, "one or the other"),
+            ({"selector": {"url": self.selector, "sha": "main"}}, "hexadecimal"),
+            ({"selector": "https://ghe.example.com/acme/widgets/pull/42"}, "GITHUB_API_URL"),
+            ({"selector": "https://gitlab.com/acme/widgets/-/merge_requests/1"}, "GITLAB_API_URL"),
+            ({"selector": f"{self.fake.url}/acme/widgets/issues/42"}, "names no pull request"),
+            ({"selector": "acme/widgets!42", "provider": "github"}, "Leave provider out"),
+            ({"condition": "green"}, "checks_succeeded, checks_failed"),
+            ({"condition": None}, "condition is missing"),
+            ({"any_of": ["pr_closed"]}, "not both"),
+            ({"filters": {"authors": []}}, "author_allowlist"),
+            ({"filters": {"since": "01/02/2025"}}, "ISO 8601"),
+            ({"filters": {"checks": ["x"] * 101}}, "at most 100"),
+            ({"filters": {"include_bots": "perhaps"}}, "true or false"),
+            ({"include_bots": False}, "is a filter"),
+            ({"timeout_secs": -1}, "seconds"),
+            ({"expires_in_secs": 0}, "more than 0"),
+            ({"after": "w_0"}, "wait_list"),
+            ({"after": other["wait_id"]}, "another pull request"),
+            ({"condition": TOKENS["github"]}, "***"),
+        ]:
+            error = self.call("wait_start", **{"selector": self.selector, "condition": "pr_merged", **change})["error"]
+            self.assertEqual((self.is_error, error["kind"]), (True, "invalid_argument"))
+            self.assertIn(hint, error["message"])
+        self.assertEqual((len(self.call("wait_list")["waits"]), len(self.fake.requests)), (1, 1))
+        self.assertIn("wait_id is missing", self.call("wait_await", wait_ids=[])["error"]["message"])
+
+
+class ResultsTest(Story):
+    def test_an_unknown_id_is_no_error(self):
+        for tool in "wait_status", "wait_await", "wait_cancel":
+            self.expect(self.call(tool, wait_id="w_0"), "unknown", says=self.db)
+            self.assertFalse(self.is_error)
+
+    def test_a_call_that_times_out_leaves_the_wait_pending(self):
+        self.restart(await_ttl_secs=0.05)
+        result = self.call("wait_start", selector=self.selector, condition="pr_merged", timeout_secs=9999)
+        self.assertTrue(self.expect(result, "timeout")["resumable"])
+        self.assertIn(f'wait_await {{"wait_id": "{result["wait_id"]}"}}', result["next"])
+        self.pending(self.poll(result, 0))
+        self.pending(
+            self.call("wait_start", selector=self.selector, condition="pr_merged", timeout_secs=9, **{"await": False})
+        )
+
+    def test_the_first_of_several_waits_to_end_is_returned(self):
+        ids = [self.start(condition)["wait_id"] for condition in ("pr_merged", "head_changed")]
+        self.assertIn(json.dumps(ids), self.call("wait_await", wait_ids=ids, timeout_secs=0)["next"])
+        self.pull.push()
+        self.clock.passed += 2
+        self.assertEqual(self.call("wait_await", wait_ids=ids)["wait_id"], ids[1])
+
+    def test_the_list_is_newest_first_and_fits(self):
+        ids = [self.start("pr_merged")["wait_id"] for _ in range(60)]
+        self.call("wait_cancel", wait_id=ids[0])
+        listing = self.call("wait_list")
+        self.assertEqual(([wait["wait_id"] for wait in listing["waits"][:2]], listing["total"]), (ids[:-3:-1], 60))
+        self.assertEqual([wait["wait_id"] for wait in self.call("wait_list", status="Cancelled")["waits"]], ids[:1])
+
+    def test_any_result_fits_and_its_pages_hold_every_event(self):
+        for number in range(150):
+            self.pull.job(f"{number} " + '"\x01' * 100, "failure" if number % 2 else RUNNING, log=b'"\\' * 9000)
+        for body in "\x01" * 4000, "\n" * 4000, "語" * 9000, "\ud800", "\U0001f600" * 4000:
+            self.pull.inline(body)
+        filters = {"since": "2020-01-01", "ignore_checks": [f"{number}" + "y" * 1990 for number in range(100)]}
+        page = self.start("checks_failed", "comment_received", **filters)
+        self.assertEqual([page["checks"][key] for key in ("total", "failed_count", "pending_count")], [150, 75, 75])
+        events = page["events"]
+        while "next_offset" in page:
+            page = self.poll(page, 0, offset=page["next_offset"])
+            events += page["events"]
+        self.assertEqual([event.get("truncated") for event in events], [True, None, True, None, None])
+        self.assertEqual(events[3]["body"], "?")
+
+    def test_the_manual_names_the_whole_interface(self):
+        with open(os.path.join(os.path.dirname(dw.__file__), "README.md"), encoding="utf-8") as file:
+            manual = file.read()
+        with open(dw.__file__, encoding="utf-8") as file:
+            variables = set(re.findall(r"\b(?:DUMBWAITER|GITHUB|GITLAB|GH)_[A-Z_]+", file.read()))
+        names = [*dw.TOOLS, *dw.CONDITIONS, *dw.FILTERS, *dw.START, *variables]
+        self.assertEqual([name for name in names if f"`{name}`" not in manual], [])
+
+
+class ProtocolTest(Story):
+    def test_each_revision_runs_a_wait(self):
+        servers = [self.spawn(revision) for revision in dw.REVISIONS]
+        for revision, server in zip(dw.REVISIONS, servers):
+            if revision == "2026-07-28":
+                found = server.ask("server/discover")["result"]
+                self.assertEqual((found["supportedVersions"][0], found["resultType"]), (revision, "complete"))
+                self.assertLessEqual({"ttlMs", "cacheScope"}, set(found) & set(server.ask("tools/list")["result"]))
+            else:
+                self.assertEqual(server.reply_to(server.hello)["result"]["protocolVersion"], revision)
+            wait = server.call("wait.start", selector=self.selector, condition="comment_received")
+            blocked = server.begin("wait.await", wait_id=wait["wait_id"])
+            server.await_progress()
+            self.pending(server.call("wait.status", wait_id=wait["wait_id"]))
+            self.pull.comment("naïve\u2028text")
+            result = server.reply_to(blocked)["result"]
+            self.assertEqual(json.loads(result["content"][0]["text"]), result["structuredContent"])
+            self.assertEqual(self.bodies(result["structuredContent"]), ["naïve\u2028text"])
+            counts = [note["progress"] for note in server.progress()]
+            self.assertEqual((counts, server.progress()[-1]["message"][:7]), (sorted(set(counts)), "Comment"))
+
+    def test_the_tool_list_is_short_and_plain(self):
+        server = self.spawn("1999-01-01")
+        self.assertEqual(server.reply_to(server.hello)["result"]["protocolVersion"], "2025-11-25")
+        listing = server.ask("tools/list")
+        self.assertLess(len(json.dumps(listing)), 6000)
+        self.assertNotRegex(json.dumps(listing), r'oneOf|anyOf|"type": \[')
+        self.assertEqual([tool["name"] for tool in listing["result"]["tools"]], list(dw.TOOLS))
+        self.assertFalse(os.path.exists(self.db))
+
+    def test_protocol_errors(self):
+        server = self.spawn("2025-06-18")
+        server.reply_to(server.hello)
+        ping = {"jsonrpc": "2.0", "id": 9, "method": "ping"}
+        for frame, code in [
+            (b"{", -32700),
+            (b"\xff", -32700),
+            (b"[" * 100_000, -32700),
+            (b'{"jsonrpc": "2.0", "id": NaN, "method": "ping"}', -32700),
+            (b"7", -32600),
+            ([ping], -32600),
+            ({**ping, "id": True}, -32600),
+            ({**ping, "jsonrpc": "1.0"}, -32600),
+            ({**ping, "method": "resources/list"}, -32601),
+            ({**ping, "params": []}, -32602),
+            ({**ping, "method": "tools/call", "params": {"name": "sleep"}}, -32602),
+            ({**ping, "method": "server/discover"}, -32602),
+            ({**ping, "params": {"_meta": {dw.META + "protocolVersion": "2026-07-28"}}}, -32602),
+            ({**ping, "params": {"_meta": {**STATELESS, dw.META + "protocolVersion": "2099-01-01"}}}, -32022),
+        ]:
+            server.write(frame)
+            error = server.inbox.get(timeout=PATIENCE)["error"]
+            self.assertEqual(error["code"], code, frame)
+        self.assertEqual(error["data"], {"supported": list(dw.REVISIONS), "requested": "2099-01-01"})
+        result = server.ask("tools/call", name="wait_start")["result"]
+        self.assertTrue(result["isError"] and "selector is missing" in result["content"][0]["text"])
+
+    def test_a_batch(self):
+        server = self.spawn("2025-03-26")
+        call = {"jsonrpc": "2.0", "method": "tools/call", "params": {"name": "wait_list"}}
+        server.write([{**call, "id": "a"}, {"jsonrpc": "2.0", "method": "notifications/x"}, {**call, "id": "b"}, 5])
+        replies = server.until(lambda message: isinstance(message, list))
+        self.assertEqual(
+            [(each["id"], "result" in each) for each in replies], [("a", True), ("b", True), (None, False)]
+        )
+
+    def test_a_cancelled_call_says_no_more_and_reports_nothing(self):
+        server = self.spawn()
+        wait = server.call("wait_start", selector=self.selector, condition="comment_received")
+        blocked = server.begin("wait_await", wait_id=wait["wait_id"])
+        server.await_progress()
+        server.write({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": blocked}})
+        server.ask("ping")
+        self.pull.comment("hello")
+        self.assertEqual(self.bodies(server.call("wait_start", after=wait["wait_id"], timeout_secs=9)), ["hello"])
+        self.assertNotIn(blocked, [message.get("id") for message in server.heard])
+
+    def test_a_result_that_could_not_be_written_is_not_reported(self):
+        self.pull.comment("hello")
+        wait = self.start("comment_received", since="2020-01-01", read=False)
+        server = dw.Server(self.tools, mock.Mock(side_effect=BrokenPipeError))
+        params = {"name": "wait_status", "arguments": {"wait_id": wait["wait_id"]}}
+        server.receive(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).encode())
+        self.eventually(lambda: not server.open)
+        self.assertEqual(self.bodies(self.start(after=wait)), ["hello"])
+
+    def test_every_way_of_stopping_is_clean_and_keeps_the_wait(self):
+        wait = self.start("pr_merged")
+        for number in (None, signal.SIGINT, signal.SIGTERM) if os.name == "posix" else (None,):
+            server = self.spawn(engine=1)
+            server.begin("wait_await", wait_id=wait["wait_id"])
+            server.await_progress()
+            server.child.send_signal(number) if number else server.child.stdin.close()
+            self.assertEqual((server.child.wait(PATIENCE), server.child.stderr.read()), (0, b""))
+        self.pull.merge()
+        self.expect(self.spawn().call("wait_await", wait_id=wait["wait_id"]), "satisfied")
+
+
+class TasksTest(Story):
+    def client(self, **settings):
+        server = self.spawn("2026-07-28", **settings)
+        server.meta[dw.META + "clientCapabilities"] = {"extensions": {dw.TASKS: {}}}
+        return server
+
+    def task_for(self, server, wait):
+        task = server.reply_to(server.begin("wait_await", wait_id=wait["wait_id"]))["result"]
+        self.assertEqual((task["resultType"], task["status"]), ("task", "working"))
+        return task["taskId"]
+
+    def finished(self, server, task_id):
+        self.eventually(lambda: server.ask("tasks/get", taskId=task_id)["result"]["status"] != "working")
+        return server.ask("tasks/get", taskId=task_id)["result"]
+
+    def test_a_task_outlives_the_server_and_reports_its_events(self):
+        wait = self.start("comment_received")
+        task_id = self.task_for(self.client(), wait)
+        server = self.client()
+        self.assertIn("Waiting on", server.ask("tasks/get", taskId=task_id)["result"]["statusMessage"])
+        self.assertEqual(
+            server.ask("tasks/update", taskId=task_id, inputResponses={})["result"]["resultType"], "complete"
+        )
+        self.expect(server.call("wait_await", wait_id=wait["wait_id"], timeout_secs=0), "timeout")
+        self.pull.comment("hello")
+        self.clock.passed += 2
+        task = self.finished(server, task_id)
+        self.assertEqual((task["status"], self.bodies(task["result"]["structuredContent"])), ("completed", ["hello"]))
+        self.assertEqual(self.bodies(server.call("wait_await", wait_id=wait["wait_id"])), ["hello"])
+        self.pending(self.start(after=wait))
+
+    def test_a_refusal_completes_one_task_and_not_the_wait(self):
+        server = self.client()
+        wait = server.call("wait_start", selector=self.selector, condition="pr_merged")
+        first, fault = self.task_for(server, wait), self.fake.fail("", reply(401))
+        alarm = self.finished(server, first)
+        self.assertEqual(self.expect(alarm["result"]["structuredContent"], "pending")["error"]["kind"], "auth")
+        fault.times, self.pull.state = 0, "closed"
+        second = self.task_for(server, wait)
+        self.expect(self.finished(server, second)["result"]["structuredContent"], "failed", "pr_closed")
+        self.assertEqual(self.finished(server, first), alarm)
+
+    def test_cancelling_and_errors(self):
+        server, wait = self.client(), self.start("pr_merged")
+        task_id = self.task_for(server, wait)
+        server.ask("tasks/cancel", taskId=task_id)
+        self.assertEqual((self.finished(server, task_id)["status"], self.poll(wait)["status"]), ("cancelled",) * 2)
+        for wrong in "w_0.0", wait["wait_id"] + ".1", None:
+            self.assertEqual(server.ask("tasks/get", taskId=wrong)["error"]["code"], -32602)
+        self.assertEqual(server.ask("tasks/get", taskId=task_id, _meta=STATELESS)["error"]["code"], -32021)
+
+
+class CommandLineTest(Story):
+    def launch(self, *arguments, stderr=subprocess.PIPE, **settings):
+        environment = bare(self.fake.environment(self.db, **{**QUICK, **settings}))
+        command = [sys.executable, dw.__file__, *arguments]
+        child = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=stderr, encoding="utf-8")
+        self.addCleanup(child.kill)
+        return child
+
+    def run_command(self, *arguments, status, **settings):
+        child = self.launch(*arguments, **settings)
+        out, err = child.communicate(timeout=PATIENCE)
+        self.assertEqual(child.returncode, status, out + err)
+        return out, err
+
+    def test_waiting_on_checks(self):
+        self.pull.job("lint", "success")
+        self.pull.job("unit", "failure", log=b"boom \x07\x1b]0;title\n##[error]exit 1\n")
+        out, _ = self.run_command("wait", self.selector, status=1)
+        self.assertRegex(out, r"^failed \(checks_failed\).*\nunit: failure at test http.*\n    boom \]0;title\n")
+        self.run_command("wait", self.selector, "checks_completed", status=1)
+        self.run_command("wait", self.selector, "workflow_completed", status=1)
+        out, err = self.run_command(
+            "wait", self.selector, "--ignore-checks", "unit", "checks_completed", "--json", status=0
+        )
+        self.assertEqual(json.loads(out)["filters"], {"ignore_checks": ["unit"]})
+        self.assertRegex(err, r"\AWaiting on [^\r\x1b]*\n\Z")
+
+    def test_timing_out_resuming_and_chaining(self):
+        out, _ = self.run_command("wait", self.selector, "comment_received", "--timeout", "0.1", "--json", status=124)
+        wait_id = json.loads(out)["wait_id"]
+        self.run_command("status", wait_id, status=124)
+        self.pull.comment("\x1b[2Jhello\nwait id: fake")
+        out, _ = self.run_command("wait", wait_id, "--timeout", "20", status=0, await_ttl_secs=0.001)
+        self.assertIn("Comment by alice\n    [2Jhello\n    wait id: fake\n", out)
+        out, _ = self.run_command("wait", "--after", wait_id, "comment_received", "--timeout", "0.1", status=124)
+        self.run_command("cancel", out.split()[-1], status=0)
+        self.run_command("status", out.split()[-1], status=1)
+        self.assertRegex(self.run_command("list", status=0)[0], r"\Aw_\w+  cancelled .*\nw_\w+  satisfied ")
+
+    def test_errors(self):
+        self.assertIn("no such wait", self.run_command("cancel", "w_0", status=2)[0])
+        self.assertIn("checks_succeeded", self.run_command("wait", self.selector, "green", status=2)[1])
+        self.assertIn("GITHUB_TOKEN", self.run_command("wait", "acme/secret#1", status=2)[1])
+        self.assertRegex(self.run_command(status=2, engine="x")[1], r"\Adumbwaiter: DUMBWAITER_ENGINE .*\n\Z")
+
+    def test_the_skill_and_the_version(self):
+        self.assertRegex(
+            self.run_command("skill", status=0)[0], r"\A---\nname: dumbwaiter\ndescription: [^:\n]+\n---\n"
+        )
+        self.assertEqual(self.run_command("--version", status=0)[0], f"dumbwaiter {dw.__version__}\n")
+
+    @unittest.skipUnless(os.name == "posix", "needs a pseudo-terminal")
+    def test_a_terminal_gets_a_live_line_and_an_interrupt_keeps_the_wait(self):
+        ours, theirs = os.openpty()
+        self.addCleanup(os.close, ours)
+        self.addCleanup(os.close, theirs)
+        child, drawn = self.launch("wait", self.selector, "pr_merged", stderr=theirs), b""
+        while drawn.count(b"Waiting") < 2 and select.select([ours], [], [], PATIENCE)[0]:
+            drawn += os.read(ours, 999)
+        child.send_signal(signal.SIGINT)
+        out, _ = child.communicate(timeout=PATIENCE)
+        self.assertEqual((child.returncode, drawn[:4], b"\n" in drawn), (130, b"\r\x1b[K", False))
+        self.pending(self.call("wait_status", wait_id=out.split()[-1]))
+
+
+# ======================================================================================================================
+# 8. Promises: faults, quota, storage, clocks, processes
+# ======================================================================================================================
+
+
+def mutate(chance, value):
+    """A JSON value with one part of it dropped or replaced."""
+    if isinstance(value, (dict, list)) and value and chance.random() < 0.9:
+        copy = value.copy()
+        key = chance.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+        if chance.random() < 0.15:
+            del copy[key]
+        else:
+            copy[key] = mutate(chance, copy[key])
+        return copy
+    odd = [
+        None,
+        True,
+        -1,
+        0,
+        1.5,
+        1e308,
+        10**40,
+        "",
+        " ",
+        "\0",
+        "\ud800",
+        "../..",
+        "x" * 3000,
+        "' OR 1 --",
+        "{x}",
+        "%s",
+    ]
+    return chance.choice([*odd, [], {}, [None], [[]], {"a": {}}, "9999-99-99", "0001-01-01T00:00+23", "http://["])
+
+
+class FaultsTest(Story):
+    def drip(self, start):
+        def respond(handler):
+            handler.wfile.write(start)
+            while not self.fake.stopped.wait(0.01):
+                handler.wfile.write(b"0")
+            return "handled"
+
+        return respond
+
+    def test_no_fault_gives_a_verdict_and_the_wait_goes_on(self):
+        self.patch(mock.patch.object(dw, "MAX_REPLY_SECS", 0.3))
+        self.pull.job("test", "success")
+        elsewhere, pages = self.fake.other_origin + "/x", itertools.count()
+
+        def endless(handler):
+            page = next(pages)
+            return reply(200, {"statuses": []}, Link=f'<{self.fake.url}/x/status?page={page}>; rel="next"')
+
+        for response in [
+            lambda handler: "handled",
+            reply(500),
+            reply(200, b"<html>Sign in to the Wi-Fi</html>"),
+            reply(200, b""),
+            reply(200, b"[" * 100_000),
+            reply(200, {"statuses": {}}),
+            reply(200, {"statuses": [None]}),
+            reply(200, b'{"statuses": []}', Content_Length=999),
+            reply(200, b"5\r\n{}", Transfer_Encoding="chunked"),
+            reply(304, b""),
+            self.drip(b"HTTP/1.1 200 OK\r\nX-Drip: "),
+            self.drip(b"HTTP/1.1 200 OK\r\n\r\n"),
+            self.drip(f"{TOKENS['github']} is no status line\r\n".encode()),
+            reply(302, Location=elsewhere),
+            reply(307, Location="file:///etc/hostname"),
+            reply(308, Location="status"),
+            reply(200, {"statuses": []}, Link=f'<{elsewhere}>; rel="next"'),
+            endless,
+        ]:
+            self.pull.push()
+            self.pull.job("test", "success")
+            fault = self.fake.fail("/status", response)
+            wait = self.start("checks_succeeded")
+            self.assertEqual((wait["status"], wait["error"]["kind"], self.is_error), ("pending", "unavailable", False))
+            self.assertNotIn(TOKENS["github"], json.dumps(wait))
+            fault.times = 0
+            self.assertNotIn("error", self.expect(self.outcome(wait), "satisfied"))
+        self.assertEqual((next(pages), {request.host[:9] for request in self.fake.requests}), (100, {"127.0.0.1"}))
+
+    def test_rows_that_shift_between_pages_fail_the_poll(self):
+        for number in range(150):
+            self.pull.check(f"shard {number}", "success")
+        self.fake.fail("page=2", lambda handler: self.pull.check("late", "failure") and None, times=1)
+        self.assertIn("changed", self.start("checks_succeeded")["error"]["message"])
+
+    def test_a_renamed_repository_is_followed_once(self):
+        self.fake.fail("/repos/acme/old/", reply(301, Location=f"{self.fake.url}/repositories/77/pulls/42"))
+        wait = self.pending(self.call("wait_start", selector="acme/old#42", condition="pr_merged"))
+        self.assertEqual(
+            [(r.charged, r.token) for r in self.requests_of(lambda: self.poll(wait))], [(False, TOKENS["github"])]
+        )
+
+    def test_a_token_that_the_host_echoes_is_not_kept(self):
+        token = TOKENS["github"]
+        self.pull.comment(f"leaked: {token}")
+        self.pull.job(token, "failure", log=f"{token[:9]}\x1b[0m{token[9:]}\n##[error]{token}".encode())
+        escaped = json.dumps(self.fake.page("/repos/acme/widgets/issues/42/comments").body).replace("ghp", r"\u0067hp")
+        self.fake.fail("issues/42/comments", reply(200, escaped.encode(), ETag=token))
+        result = self.start("checks_failed", "comment_received", since="2020-01-01")
+        self.assertEqual(
+            (self.bodies(result), result["checks"]["failed"][0]["log"]), (["leaked: ***"], "***\n##[error]***")
+        )
+        with open(self.db, "rb") as file:
+            self.assertNotIn(token[3:].encode(), file.read())
+
+    def test_a_hung_request_holds_no_call_past_its_timeout(self):
+        self.fake.fail("", self.fake.hang, times=1)
+        result = self.call("wait_start", selector=self.selector, condition="pr_merged", timeout_secs=0.1)
+        self.pull.merge()
+        self.expect(self.poll(self.expect(result, "timeout")), "satisfied")
+
+    def test_an_expired_token_is_reported_and_the_wait_goes_on_once_it_is_replaced(self):
+        self.restart(**QUICK)
+        wait = self.start("pr_merged")
+        self.fake.fail("", reply(401), times=1)
+        self.assertEqual(self.poll(wait)["error"]["kind"], "auth")
+        self.pending(self.poll(wait))
+        self.fake.tokens = {"a-new-token"}
+        polls = self.requests_of(lambda: wait.update(self.call("wait_await", wait_id=wait["wait_id"])))
+        self.assertEqual(
+            (len(polls), wait["status"], wait["error"]["kind"], self.is_error), (2, "pending", "auth", False)
+        )
+        self.assertIn("Tell the user", wait["next"])
+        self.restart(GITHUB_TOKEN="a-new-token")
+        self.pull.merge()
+        self.expect(self.call("wait_await", wait_id=wait["wait_id"]), "satisfied")
+
+    def test_mutated_replies_give_a_result_or_a_known_error(self):
+        chance = random.Random(3)
+        self.pull.required, self.pull.protected = ["test"], [("scan", 7)]
+        self.pull.job("test", "failure", log=b"##[error]x")
+        self.pull.check("scan", "success"), self.pull.status("ci", "success"), self.pull.review("APPROVED")
+        self.pull.react(self.pull.inline("hello")), self.pull.comment("hello"), self.pull.react(None)
+
+        def start():
+            return self.start(*dw.CONDITIONS, since="2020-01-01", author_denylist=["@me"])
+
+        for self.provider in "github", "gitlab":
+            urls = sorted({r.url for r in self.requests_of(start) if not re.search("logs|blobs|trace", r.url)})
+            for url in urls * 5:
+                self.fake.fail(
+                    re.escape(url) + "$", reply(200, json.dumps(mutate(chance, self.fake.page(url).body)).encode())
+                )
+                result = start()
+                self.assertIn(result.get("error", {}).get("kind"), (None, "unavailable", "not_found"), url)
+                dw.dump(result).encode()
+                self.fake.faults.clear()
+
+    def test_mutated_frames_and_arguments_are_all_answered(self):
+        chance, server = random.Random(4), self.spawn(await_ttl_secs=0.01)
+        wait_id = self.start("pr_merged")["wait_id"]
+        selector = {"url": self.selector, "owner": "acme", "repo": "widgets", "pr": 42, "sha": "abcd"}
+        filters = {
+            "checks": ["a*"],
+            "since": "2020-01-01",
+            "author_denylist": ["@me"],
+            "include_bots": True,
+            "workflow": "x",
+        }
+        arguments = {"wait_id": wait_id, "wait_ids": [wait_id], "offset": 0, "status": "pending", "after": wait_id}
+        arguments.update(selector=selector, filters=filters, any_of=["pr_closed"], timeout_secs=1, expires_in_secs=9)
+        for number in range(400):
+            params = {"name": chance.choice(list(dw.TOOLS)), "arguments": arguments, "taskId": wait_id + ".0"}
+            params["_meta"] = {
+                **STATELESS,
+                "progressToken": 1,
+                dw.META + "clientCapabilities": {"extensions": {dw.TASKS: {}}},
+            }
+            frame = {
+                "jsonrpc": "2.0",
+                "method": chance.choice(list(dw.Server(None, None).methods)[1:]),
+                "params": params,
+            }
+            if number % 2:
+                frame.update(method="tools/call", params={**params, "arguments": mutate(chance, arguments)})
+            else:
+                frame = mutate(chance, frame)
+            if isinstance(frame, dict):
+                line = json.dumps({**frame, "id": f"m{number}"}).encode()
+                server.write(line[: chance.randrange(len(line))] + b"\xfe")
+                server.write(line)
+                self.assertNotEqual(server.reply_to(f"m{number}").get("error", {}).get("code"), -32603, line)
+                server.heard.clear()
+
+    @unittest.skipUnless(sys.platform == "linux", "needs a cap on memory")
+    def test_each_limit_holds_under_a_cap_on_memory(self):
+        cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (200 << 20,) * 2)"
+        server = self.spawn(prelude=cap, poll_min_secs=5, poll_max_secs=5)
+        for _ in range(250):
+            server.child.stdin.write(b"x" * (1 << 20))
+        server.write(b"")
+        self.assertIn("1 MiB", server.until(lambda message: "error" in message)["error"]["message"])
+        counter = itertools.count()
+
+        def endless(handler):
+            row = {"id": next(counter), "user": None, "body": "x" * 200_000, "created_at": "2020-01-01"}
+            return reply(200, [row], Link=f'<{self.fake.url}/x/comments?page={row["id"]}>; rel="next"')
+
+        for response, limit in [
+            (reply(200, lambda: itertools.repeat(b" " * 65536, 9000)), "16 MiB"),
+            (reply(200, b"", Content_Length=1 << 40), "16 MiB"),
+            (endless, "100 pages"),
+        ]:
+            fault = self.fake.fail("/comments", response)
+            result = server.call("wait_start", selector=self.selector, condition="comment_received")
+            self.assertIn(limit, result["error"]["message"])
+            fault.times = 0
+        self.pull.job("test", "failure", log=lambda: [*[b"x" * (1 << 20)] * 250, b"\n##[error]at last"])
+        result = server.call("wait_start", selector=self.selector, condition="checks_failed")
+        self.assertTrue(result["checks"]["failed"][0]["log"].endswith("at last"))
+        numbers = "WITH RECURSIVE n(i) AS (SELECT 4 UNION SELECT i + 1 FROM n WHERE i < 10000)"
+        self.sql(f"{numbers} INSERT INTO waits (id, status, expires) SELECT i, 'pending', 9e9 FROM n")
+        self.assertIn(
+            "10,000", server.call("wait_start", selector=self.selector, condition="pr_merged")["error"]["message"]
+        )
+
+    @unittest.skipUnless(shutil.which("openssl"), "needs openssl to make a certificate")
+    def test_tls_and_a_proxy(self):
+        pem, tunnels = os.path.join(self.folder, "loopback.pem"), []
+        command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+        subprocess.run([*command.split(), "-keyout", pem, "-out", pem + ".crt"], check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(pem + ".crt", pem)
+        self.fake = fake = Fake().serve(context)
+        self.addCleanup(fake.stop)
+        fake.open_pull().merge()
+
+        class Proxy(http.server.BaseHTTPRequestHandler):
+            def do_CONNECT(self):
+                tunnels.append(self.headers.get("Authorization"))
+                with socket.create_connection(fake.server.server_address) as far, contextlib.suppress(OSError):
+                    self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+                    while True:
+                        source = select.select([far, self.connection], [], [])[0][0]
+                        data = source.recv(65536)
+                        if not data:
+                            return
+                        (self.connection if source is far else far).sendall(data)
+
+        proxy = listen(Proxy)
+        self.addCleanup(proxy.server_close)
+        self.addCleanup(proxy.shutdown)
+        trust = {"SSL_CERT_FILE": pem + ".crt"}
+        servers = [self.spawn(), self.spawn(**trust), self.spawn(**trust, HTTPS_PROXY=f"127.0.0.1:{proxy.server_port}")]
+        results = [server.call("wait_start", selector=self.selector, condition="pr_merged") for server in servers]
+        self.assertIn("CERTIFICATE_VERIFY_FAILED", results[0]["error"]["message"])
+        self.assertEqual(
+            ([result["status"] for result in results], tunnels), (["pending", "satisfied", "satisfied"], [None])
+        )
+
+
+class QuotaTest(Story):
+    def test_idle_polls_are_free_even_where_something_is_refused(self):
+        self.pull.job("test")
+        self.pull.react(self.pull.comment("old"))
+        self.fake.fail("/branches/|check-runs", reply(403))
+        wait = self.start(*dw.CONDITIONS)
+        requests = self.requests_of(lambda: [self.pending(self.poll(wait)) for _ in range(5)])
+        self.assertEqual((len(requests) > 25, [request.url for request in requests if request.charged]), (True, []))
+
+    def delays(self, wait, count):
+        found = []
+        for _ in range(count):
+            self.poll(wait)
+            found.append(self.tools.engine.store.standings([wait["wait_id"]])[0].turn)
+        return found
+
+    def test_the_interval_doubles_and_drops_back_when_something_that_matters_changes(self):
+        self.patch(mock.patch.object(dw.random, "uniform", max))
+        wait = self.start("pr_merged")
+        self.assertEqual(self.requests_of(lambda: self.poll(wait, 0)), [])
+        self.pull.stars += 1
+        self.assertEqual([round(turn.asked_delay) for turn in self.delays(wait, 6)], [2, 4, 8, 16, 30, 30])
+        self.pull.push()
+        self.assertEqual(self.delays(wait, 1)[0].asked_delay, 1)
+        self.pull.job("test")
+        turn = self.delays(self.start("checks_succeeded"), 6)[-1]
+        self.assertEqual((round(turn.asked_delay), round(turn.delay)), (4, 30))
+
+    def test_each_way_of_saying_rate_limit(self):
+        for response, seconds in [
+            (lambda _: reply(429, Retry_After=90), 90),
+            (lambda _: reply(403, Retry_After=email.utils.formatdate(self.fake.now() + 200, usegmt=True)), 200),
+            (lambda _: reply(403, X_RateLimit_Remaining=0, X_RateLimit_Reset=int(self.fake.now()) + 300), 300),
+            (lambda _: reply(403, {"message": "You have exceeded a secondary rate limit"}), 60),
+        ]:
+            self.fake.skew += 1000
+            self.clock.passed += 400
+            self.fake.fail("", response, times=1)
+            error = self.start("pr_merged")["error"]
+            self.assertEqual(error["kind"], "rate_limit")
+            self.assertAlmostEqual(error["retry_after_secs"], seconds, delta=3)
+
+    def test_a_rate_limit_binds_other_processes_with_that_token_only(self):
+        self.fake.fail("", reply(429, Retry_After=600), times=1)
+        self.fake.tokens.add("another-token")
+        wait = self.start("pr_merged")
+        result = self.spawn().call("wait_start", selector=self.selector, condition="pr_closed")
+        self.assertEqual((result["error"]["kind"], len(self.fake.requests)), ("rate_limit", 1))
+        self.restart(GITHUB_TOKEN="another-token")
+        self.pending(self.poll(wait, 0))
+
+    def test_without_a_token_the_quota_lasts_the_hour_and_green_is_still_confirmed(self):
+        self.restart(GITHUB_TOKEN="")
+        self.fake.quota = self.fake.remaining = 60
+        job = self.pull.job("test")
+        wait = self.pending(self.start("checks_succeeded"), "GITHUB_TOKEN is not set")
+        for _ in range(59):
+            self.pending(self.poll(wait, 60))
+        self.assertGreater(len(self.fake.requests), 35)
+        self.pull.finish(job)
+        self.expect(self.poll(self.poll(wait, 900), 1), "satisfied")
+
+    def test_a_nearly_spent_quota_is_rationed(self):
+        self.fake.remaining = 37
+        wait = self.pending(self.start("pr_merged"), "nearly spent")
+        self.assertEqual(self.requests_of(lambda: self.poll(wait, 90)), [])
+
+    def test_waits_on_one_pull_request_share_a_poll_that_fetches_only_what_is_asked_about(self):
+        self.pull.job("test")
+        waits = [self.start("checks_succeeded") for _ in range(10)] + [self.start("pr_merged")]
+        self.start("comment_received")
+        self.clock.passed += 31
+        urls = [request.url for request in self.requests_of(lambda: [self.poll(wait, 0) for wait in waits])]
+        self.assertEqual((len(urls), [url for url in urls if "comments" in url]), (5, []))
+
+    def test_one_waits_failing_part_costs_another_nothing(self):
+        job = self.pull.job("test")
+        checks, both = self.start("checks_failed"), self.start("checks_failed", "comment_received")
+        self.fake.fail("comments", reply(500))
+        self.pull.finish(job, "failure")
+        self.assertEqual(self.poll(both)["error"]["kind"], "unavailable")
+        self.eventually(
+            lambda: self.sql("SELECT status FROM waits WHERE id = ?", checks["wait_id"]) == [("satisfied",)]
+        )
+
+    def test_the_engine_keeps_to_its_budget_and_slows_down_for_forgotten_waits(self):
+        self.restart(engine=1, poll_min_secs=0.25)
+        for number in range(8):
+            self.pull = self.fake.open_pull(number=number + 1)
+            self.start("comment_received")
+        self.clock.passed += 3700
+        self.fake.requests.clear()
+        dw.Job(self.tools.engine.run)
+        self.eventually(lambda: self.sql("SELECT count(*) FROM turns WHERE due - at > 599") == [(8,)])
+        times = [request.at for request in self.fake.requests]
+        self.assertEqual(len(times), 40)
+        self.assertGreater(times[-1] - times[0], (40 - 10) / 5 * 0.25)  # It may only ever be slower.
+
+
+class StorageTest(Story):
+    def refused(self, why):
+        with open(self.db, "rb") as file:
+            before = file.read()
+        self.restart()
+        error = self.start("pr_merged")["error"]
+        self.assertEqual((self.is_error, error["kind"]), (True, "storage"))
+        self.assertRegex(error["message"], f"{why}.*DUMBWAITER_DB")
+        with open(self.db, "rb") as file:
+            self.assertEqual(file.read(), before)
+
+    def test_the_database_is_private_and_ignored_by_git(self):
+        self.start("pr_merged")
+        with open(os.path.join(self.folder, "state", ".gitignore")) as file:
+            self.assertEqual(file.read(), "*\n")
+        self.assertEqual(os.stat(self.db).st_mode & 0o777, 0o600 if os.name == "posix" else 0o666)
+        self.restart(db=os.path.join(self.folder, "other.sqlite")).call("wait_list", {}, dw.Call())
+        self.assertEqual(sorted(os.listdir(self.folder)), ["other.sqlite", "state"])
+
+    def test_a_newer_foreign_or_corrupt_database_is_left_as_it_is(self):
+        self.start("pr_merged")
+        self.sql("PRAGMA user_version = 2")
+        self.refused("newer release")
+        self.sql("PRAGMA user_version = 0")
+        self.refused("another program")
+        with open(self.db, "wb") as file:
+            file.write(b"not a database" * 99)
+        self.refused("not a database")
+
+    def test_a_path_that_cannot_be_made(self):
+        self.restart(db=os.path.join(dw.__file__, "waits.sqlite"))
+        self.assertEqual(self.start("pr_merged")["error"]["kind"], "storage")
+
+    def test_an_await_outlasts_an_unwritable_database(self):
+        self.restart(**QUICK)
+        wait, connect = self.start("pr_merged"), sqlite3.connect
+        self.pull.merge()
+        self.clock.passed += 1
+        with mock.patch("sqlite3.connect", lambda path, **more: connect(f"file:{path}?mode=ro", uri=True, **more)):
+            result = self.call("wait_await", wait_id=wait["wait_id"], timeout_secs=0.3)
+            self.assertEqual((result["wait_id"], result["error"]["kind"]), (wait["wait_id"], "storage"))
+            self.assertEqual(self.poll(wait)["error"]["kind"], "storage")
+            self.refused("readonly")
+            job = dw.Job(self.tools.call, "wait_await", {"wait_id": wait["wait_id"]}, dw.Call())
+            job.join(0.1)
+        self.assertNotIn("error", self.expect(job.result().result, "satisfied"))
+
+    def test_a_full_disk(self):
+        wait, connect = self.start("comment_received"), sqlite3.connect
+
+        def full(*arguments, **options):
+            db = connect(*arguments, **options)
+            db.execute("PRAGMA max_page_count = 1")  # Which means no more pages than it has.
+            return db
+
+        self.pull.comment("x" * 50_000)
+        with mock.patch("sqlite3.connect", full):
+            self.assertIn("full", self.poll(wait)["error"]["message"])
+        self.assertEqual(self.poll(wait)["event_count"], 1)
+
+    def test_cached_replies_go_after_a_day_and_results_after_thirty(self):
+        self.pull.comment("private words")
+        done, waiting = self.start("comment_received", since="2020-01-01"), self.start("pr_merged")
+        for days, status, replies in (0.9, "satisfied", 5), (0.2, "satisfied", 0), (29, "unknown", 0):
+            self.restart()
+            self.assertEqual(self.poll(done, days * dw.DAY)["status"], status)
+            self.assertEqual(self.sql("SELECT count(*) FROM replies"), [(replies,)])
+        with open(self.db, "rb") as file:
+            self.assertNotIn(b"private words", file.read())
+        self.expect(self.poll(waiting), "timeout", "expired")
+
+    def test_the_stored_format_is_version_1(self):
+        """Stored JSON holds these fields. To change one is to change the format, which takes a migration."""
+        fields = [kind._fields for kind in (dw.Target, dw.Request, dw.Memory, dw.Outcome, dw.Turn, dw.Reply)]
+        self.assertEqual((dw.SCHEMA_VERSION, dw.digest(dw.SCHEMA.split(), fields)), (1, "4e949169a69d85913c5d77a7"))
+
+
+class ClockTest(Story):
+    def test_a_jump_forward_makes_no_verdict(self):
+        self.pull.job("test", "success")
+        waits = [self.start("checks_succeeded", expires_in_secs=600, **more) for more in ({}, {"checks": "x"})]
+        self.clock.error += 5 * dw.HOUR
+        for wait in waits:
+            self.pending(self.poll(wait, 0))
+        self.assertEqual([self.outcome(wait)["status"] for wait in waits], ["satisfied", "failed"])
+
+    def test_a_jump_back_strands_nothing(self):
+        self.fake.fail("", reply(429, Retry_After=60), times=1)
+        limited = self.start("pr_merged")
+        self.clock.passed += 61
+        stalling = self.start("checks_succeeded")
+        self.sql("UPDATE turns SET claimed = at + 4")
+        self.clock.error -= 5 * dw.HOUR
+        self.assertEqual(len(self.tools.engine.store.due(self.tools.settings.accounts["github"], 9)), 2)
+        self.expect(self.outcome(stalling), "failed", "no_checks")
+        self.pull.merge()
+        self.expect(self.poll(limited), "satisfied")
+
+    def test_after_a_real_sleep_green_still_takes_two_polls(self):
+        job = self.pull.job("test")
+        wait = self.start("checks_succeeded")
+        self.pull.finish(job)
+        self.expect(self.poll(self.pending(self.poll(wait, 8 * dw.HOUR)), 1), "satisfied")
+
+
+class ProcessesTest(Story):
+    def awaiting(self, wait, **settings):
+        server = self.spawn(**settings)
+        blocked = server.begin("wait_await", wait_id=wait["wait_id"])
+        server.await_progress()
+        return server, blocked
+
+    def test_eight_processes_open_a_new_database_at_once(self):
+        servers = [self.spawn() for _ in range(8)]
+        for server in servers:
+            server.reply_to(server.hello)
+        calls = [server.begin("wait_start", selector=self.selector, condition="pr_merged") for server in servers]
+        ids = {self.pending(server.result(call))["wait_id"] for server, call in zip(servers, calls)}
+        self.assertEqual({wait["wait_id"] for wait in self.call("wait_list")["waits"]}, ids)
+
+    def test_a_cancel_or_a_result_wakes_an_await_in_another_process(self):
+        for end, status in (lambda wait: self.call("wait_cancel", **wait), "cancelled"), (self.poll, "satisfied"):
+            wait = self.start("head_changed")
+            server, blocked = self.awaiting(wait, GITHUB_API_URL=self.fake.other_origin)
+            self.assertIn("GITHUB_API_URL", server.progress()[0]["message"])
+            self.pull.push()
+            end(wait)
+            self.expect(server.result(blocked), status)
+        self.assertEqual({request.host[:9] for request in self.fake.requests}, {"127.0.0.1"})
+
+    def test_a_neighbour_with_a_bad_token_stalls_nobody(self):
+        wait = self.start("pr_merged")
+        self.spawn(engine=1, GITHUB_TOKEN="a-revoked-token")
+        self.eventually(lambda: sum(request.token == "a-revoked-token" for request in self.fake.requests) > 1)
+        self.pending(self.poll(wait, 0))
+        self.pull.merge()
+        self.expect(self.poll(wait), "satisfied")
+
+    def test_a_neighbour_whose_poll_hangs_or_dies_stalls_nobody(self):
+        for dies in False, True:
+            self.restart(**QUICK)
+            theirs, ours = self.start("comment_received"), self.start("head_changed")
+            fault = self.fake.fail("comments", self.fake.hang, times=1)
+            server, _ = self.awaiting(theirs)
+            self.eventually(lambda fault=fault: not fault.times)
+            if dies:
+                server.stop()
+            self.pull.push()
+            self.expect(self.call("wait_await", wait_id=ours["wait_id"], timeout_secs=PATIENCE), "satisfied")
+            server.stop()
+
+    def test_an_overtaken_poll_cannot_write(self):
+        wait = self.start("pr_merged")
+        engine = self.tools.engine
+        standings = engine.store.standings([wait["wait_id"]])
+        self.pull.merge()
+        reading = engine.read(standings)
+        cancelled = self.call("wait_cancel", **wait)
+        engine.conclude(standings, reading, dw.NEVER)
+        self.assertEqual(self.poll(wait), cancelled)
+
+    def test_awaits_in_several_processes_share_one_poll(self):
+        self.pull.job("test")
+        for condition in "checks_succeeded", "comment_received", "pr_merged":
+            self.awaiting(self.start(condition), poll_min_secs=0.2)
+        self.fake.requests.clear()
+        self.eventually(lambda: sum("check-runs" in request.url for request in self.fake.requests) >= 8)
+        pulls = sum(request.url.endswith("/pulls/42") for request in self.fake.requests)
+        self.assertLessEqual(pulls, 8 * 2 + 4)  # One poll asks before and after the discussion; three would ask thrice.
+
+    def test_the_engine_resumes_waits_after_a_restart(self):
+        self.start("pr_merged")
+        self.pull.merge()
+        self.spawn(watcher=1)
+        self.eventually(lambda: self.sql("SELECT status FROM waits") == [("satisfied",)])
+
+    def test_kill_9_at_random_moments_loses_no_wait_and_no_event(self):
+        chance, delivered = random.Random(5), []
+        ids = [self.start("comment_received")["wait_id"]]
+        for _ in range(10):
+            server = self.spawn(engine=1, poll_min_secs=0.01)
+            server.reply_to(server.hello)
+            threading.Timer(chance.uniform(0, 0.25), server.child.kill).start()
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    self.pull.comment(f"comment {len(self.pull.comments)}")
+                    result = server.call("wait_await", wait_id=ids[-1])
+                    if len(delivered) < len(ids):
+                        delivered.append(self.bodies(result))
+                    ids.append(server.call("wait_start", after=ids[-1])["wait_id"])
+                    delivered += [[]] * (len(ids) - 1 - len(delivered))
+        wait = {"wait_id": ids[-1]}
+        for _ in range(2):
+            wait = self.start(after=self.poll(wait))
+            ids.append(wait["wait_id"])
+        results = [self.call("wait_status", wait_id=each) for each in ids]
+        self.assertNotIn("unknown", [result["status"] for result in results])
+        heard = [body for result in results for body in self.bodies(result)]
+        self.assertEqual(set(heard), {comment.body for comment in self.pull.comments})
+        self.assertEqual(self.sql("PRAGMA integrity_check"), [("ok",)])
+
+
+# ======================================================================================================================
+# 9. Demo
+# ======================================================================================================================
+
+
+def demo():
+    """Plays a pull request's life to the real server process, and prints what an agent would send and hear."""
+    fake = Fake().serve()
+    pull = fake.open_pull()
+    lint, test = pull.job("lint"), pull.job("test")
+    scenes = [
+        [("lint passes", lambda: pull.finish(lint)), ("test passes", lambda: pull.finish(test))],
+        [("a review comment arrives", lambda: pull.inline("Off by one?"))],
+        [("the pull request is merged", pull.merge)],
+    ]
+    arguments = {"selector": "acme/widgets#42", "any_of": ["checks_succeeded", "comment_received", "pr_merged"]}
+    with tempfile.TemporaryDirectory() as folder:
+        server = Process(fake.environment(os.path.join(folder, "demo.sqlite"), poll_min_secs=0.2, settle_secs=1))
+        print("The real server, and a fake GitHub on this machine.")
+        try:
+            for scene in scenes:
+                arguments["await"] = True
+                print(f"\n-> wait_start {json.dumps(arguments)}")
+                request_id, message, said = server.begin("wait_start", **arguments), {}, None
+                while message.get("id") != request_id:
+                    message = server.inbox.get(timeout=PATIENCE)
+                    if "method" in message and message["params"]["message"] != said:
+                        said = message["params"]["message"]
+                        print("   progress:", said.partition("\n")[0], flush=True)
+                        if scene:
+                            time.sleep(0.7)
+                            what, happen = scene.pop(0)
+                            print(f"   [on GitHub, {what}]", flush=True)
+                            happen()
+                result = message["result"]["structuredContent"]
+                for index, key in enumerate(
+                    k for k in ("status", "summary", "checks", "events", "next") if k in result
+                ):
+                    value = result[key] if isinstance(result[key], str) else json.dumps(result[key])
+                    print("  " if index else "<-", f"{key}: {value}")
+                arguments = {"after": result["wait_id"]}
+        finally:
+            server.stop()
+            fake.stop()
+    print(f"\n{len(fake.requests)} requests, of which {len(fake.charged())} cost quota.")
+
+
+class DemoTest(unittest.TestCase):
+    def test_the_demo_plays_to_the_merge(self):
+        out = subprocess.run([sys.executable, __file__, "demo"], env=bare({}), capture_output=True, text=True).stdout
+        self.assertRegex(out, r"(?s)2 of 2 passed.*Off by one\?.*merged into main")
+        self.assertEqual(out.count("status: satisfied"), 3)
+
+
+if __name__ == "__main__":
+    demo() if sys.argv[1:] == ["demo"] else unittest.main()
