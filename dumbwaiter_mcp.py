@@ -1369,7 +1369,7 @@ class Host:
 
         def clean(part: bytes) -> str:
             words = LOG_NOISE.sub("", re.sub(self.log_clutter, b"", part).decode(errors="replace"))
-            return self.http.settings.redact(printable(re.sub(r"\r+\n?", "\n", words)))
+            return self.http.settings.redact(re.sub(r"\n+", "\n", printable(words.replace("\r", "\n"))))
 
         error = clean(b"\n".join(lines[:count]))[: MAX_LOG_CHARS // 3]
         whole = clean(raw[:error_at]) + error
@@ -1379,7 +1379,7 @@ class Host:
 
 LOG_TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?Z"
 LOG_NOISE = re.compile(
-    rf"^\ufeff?{LOG_TIME}(?: \d\d[OE][ +]| )?"  # A timestamp, and the stream that a GitLab runner adds to it.
+    rf"^\ufeff?{LOG_TIME}(?: [0-9a-f]{{2}}[OE][ +]| )?"  # A timestamp, and the stream that a GitLab runner adds to it.
     r"|\x1b\[[0-?]*[ -/]*[@-~]",  # Colour.
     re.MULTILINE,
 )
@@ -1589,7 +1589,7 @@ class GitHub(Host):
         return checks
 
     def check(self, key: str, row: Json, name: Json) -> Check:
-        conclusion = text(row["conclusion"] or "", 40) if text(row["status"]) == "completed" else ""
+        conclusion = text(row["conclusion"] or "", 40) if row["status"] == "completed" else ""
         state = self.STATES.get(conclusion, BLOCKED)
         summary = f"ended as {listed([conclusion])}, which is no known result" if state == BLOCKED else ""
         url, began = text(row.get("html_url") or "", 500), moment(row.get("started_at") or row.get("created_at"))
@@ -1604,7 +1604,8 @@ class GitHub(Host):
             started = moment(row.get("run_started_at"))  # If it has not moved on yet, every job is an earlier one.
             rerun_at = -math.inf if attempt == 1 else started if started > check.began else math.inf
             trigger = whole(row["workflow_id"]), text(row["event"])
-            return GitHubRun(check._replace(workflow=file), row["id"], whole(row["check_suite_id"]), trigger, rerun_at)
+            suite = whole(row.get("check_suite_id", 0)) or -row["id"]  # Without one, no check run is known as its job.
+            return GitHubRun(check._replace(workflow=file), row["id"], suite, trigger, rerun_at)
 
         path = f"{self.repo}/actions/runs?head_sha={self.snapshot.head}"
         return self.http.rows(path, parse, "workflow_runs", lasting=(403, 404))
@@ -1690,7 +1691,7 @@ class GitHub(Host):
 
         def parse(row: Json) -> tuple[int, Stance | None]:
             state = text(row["state"], 40).lower()
-            if state == "pending":
+            if state == "pending" or not row.get("submitted_at"):
                 return row["id"], None
             event, commit = self.event("review", row, row["submitted_at"], state=state), row.get("commit_id") or ""
             return row["id"], Stance(event.data["author"], event.data["bot"], state, text(commit), event)
@@ -1782,7 +1783,8 @@ class GitLab(Host):
         draft = pull.get("draft", pull.get("work_in_progress")) is True
         merge_state = text(pull.get("detailed_merge_status") or pull.get("merge_status") or "")
         mergeability = self.MERGEABILITY.get(merge_state, "blocked")
-        has_changes = pull.get("changes_count") not in (None, "0", 0)  # An empty merge request "has conflicts" too.
+        # One that has no changes, or has lost its branch, "has conflicts" too.
+        has_changes = pull.get("changes_count") not in (None, "", "0", 0) and merge_state != "commits_status"
         if mergeability != "computing" and pull.get("has_conflicts") is True and has_changes:
             mergeability = "conflict"
         merge_commit = pull.get("merge_commit_sha") or pull.get("squash_commit_sha") or pull["sha"] or ""
@@ -1813,16 +1815,23 @@ class GitLab(Host):
 
     def pipeline(self) -> Json:
         """The head pipeline, unless it is left over from an earlier push."""
-        pipeline = self.pull.get("head_pipeline")
-        if not pipeline or commit_id(pipeline["sha"]) == self.snapshot.head:
+        if "head_pipeline" not in self.pull:  # Null would mean that there is none.
+            advice = f"Check that CI is on, and that the user of {self.http.account.token_variable} may see pipelines."
+            raise Failure("auth", f"GitLab does not show this merge request's pipeline. {advice}")
+        pipeline, head = self.pull["head_pipeline"], self.snapshot.head
+        if not pipeline or commit_id(pipeline["sha"]) == head:
             return pipeline
         ref = text(pipeline.get("ref") or "", 500)
         if ref == self.pull["source_branch"] or ref.endswith("/head"):  # It ran on the branch, not on a merge.
             return None
-        path = f"/projects/{whole(pipeline['project_id'])}/repository/commits/{commit_id(pipeline['sha'])}"
         with suppress(Refused):
-            if self.snapshot.head in list(self.http.get(path, lasting=(404,), keep=DAY)["parent_ids"]):
+            path = f"/projects/{whole(pipeline['project_id'])}/repository/commits/{commit_id(pipeline['sha'])}"
+            if head in list(self.http.get(path, lasting=(404,), keep=DAY)["parent_ids"]):
                 return pipeline
+            # A merge train may squash or rebase the head away. Then it must have started after the latest push.
+            for push in self.http.get(f"{self.path}/versions", lasting=(404,))[:1] if ref.endswith("/train") else ():
+                if push["head_commit_sha"] == head and parse_time(push["created_at"]) < moment(pipeline["created_at"]):
+                    return pipeline
         return None
 
     def check(self, key: str, row: Json, name: Json, summary: Json) -> Check:
@@ -1831,49 +1840,48 @@ class GitLab(Host):
         url = text(row.get("web_url") or row.get("target_url") or "", 500)
         return Check(key, text(name), state, conclusion, url, moment(row.get("created_at")), summary)
 
+    def run(self, pipeline: Json) -> Check:
+        key = f"pipeline-{whole(pipeline['id'])}-{text(pipeline.get('finished_at') or '')}"  # A retry keeps the id.
+        return self.check(key, pipeline, "pipeline", pipeline.get("yaml_errors"))._replace(workflow=".gitlab-ci.yml")
+
     def read_runs(self) -> Json:
         pipeline = self.once(self.pipeline).result()
         if not pipeline:
             return {"conflict_stops_ci": self.snapshot.state == "open"}
-        key = f"pipeline-{whole(pipeline['id'])}-{text(pipeline.get('finished_at') or '')}"  # A retry keeps the id.
-        run = self.check(key, pipeline, pipeline.get("name") or "pipeline", pipeline.get("yaml_errors"))
-        return {"runs": [run._replace(workflow=".gitlab-ci.yml")]}
+        run = self.run(pipeline)
+        with suppress(Refused):  # Only the pipeline's own record has its name.
+            path = f"/projects/{whole(pipeline['project_id'])}/pipelines/{pipeline['id']}"
+            run = run._replace(name=text(self.http.get(path, lasting=(403, 404), keep=DAY).get("name") or run.name))
+        return {"runs": [run]}
+
+    def job(self, row: Json, run: Check, log_folder: str = "") -> Check:
+        said = row.get("failure_reason") or row.get("description")
+        check = self.check(f"job-{whole(row['id'])}", row, row["name"], said)
+        optional = row.get("allow_failure") is True or (run.state == PASSED and check.state != FAILED)
+        if optional and check.state in (FAILED, CANCELLED, BLOCKED):
+            check = check._replace(state=SKIPPED)
+        elif row["status"] == "created" and run.state != RUNNING:  # It is behind a job that nobody has started.
+            check = check._replace(state=BLOCKED if run.state == BLOCKED else SKIPPED, summary="follows a manual job")
+        job = log_folder and f"{log_folder}/{row['id']}"
+        return check._replace(job=job, step=text(row.get("stage") or ""), workflow=run.name)
 
     def read_checks(self) -> Json:
-        fields, pipeline = self.read_runs(), self.once(self.pipeline).result()
+        pipeline = self.once(self.pipeline).result()
         if not pipeline:
-            return fields
-        run, project = fields["runs"][0], f"/projects/{whole(pipeline['project_id'])}"
-
-        def parse(row: Json, has_log: bool = False) -> Check:
-            said = row.get("failure_reason") or row.get("description")
-            check = self.check(f"job-{whole(row['id'])}", row, row["name"], said)
-            optional = row.get("allow_failure") is True or (run.state == PASSED and check.state != FAILED)
-            if optional and check.state in (FAILED, CANCELLED, BLOCKED):
-                check = check._replace(state=SKIPPED)
-            elif row["status"] == "created" and run.state != RUNNING:  # It is behind a job that nobody has started.
-                held = run.state == BLOCKED
-                check = check._replace(state=BLOCKED if held else SKIPPED, summary="comes after a manual job")
-            job = f"{project}/jobs/{row['id']}" if has_log else ""
-            return check._replace(job=job, step=text(row.get("stage") or ""), workflow=run.name)
-
-        def external() -> list[Check]:
-            with suppress(Refused):
-                path = (
-                    f"{project}/repository/commits/{commit_id(pipeline['sha'])}/statuses?pipeline_id={pipeline['id']}"
-                )
-                rows = self.http.rows(path, lambda row: (row.get("pipeline_id"), parse(row)), lasting=(403, 404))
-                return [check for pipeline_id, check in rows if pipeline_id == pipeline["id"]]
-            return []
-
+            return self.read_runs()
+        run, project, rows = self.run(pipeline), f"/projects/{whole(pipeline['project_id'])}", self.http.rows
         path = f"{project}/pipelines/{pipeline['id']}"
-        reads = [
-            Job(external),  # It lists the jobs too, so it goes first and they replace its rows.
-            Job(self.http.rows, f"{path}/bridges", parse),
-            Job(self.http.rows, f"{path}/jobs", lambda row: parse(row, has_log=True)),
-        ]
-        jobs = {check.name: check for read in reads for check in read.result()}
-        return {"checks": with_run(run, sorted(jobs.values(), key=lambda check: (len(check.id), check.id)))}
+        triggers = Job(rows, f"{path}/bridges", lambda row: self.job(row, run))
+        jobs = Job(rows, f"{path}/jobs", lambda row: self.job(row, run, f"{project}/jobs"))
+        path = f"{project}/repository/commits/{commit_id(pipeline['sha'])}/statuses?pipeline_id={pipeline['id']}"
+        try:  # External statuses are listed only here, among the jobs, and only to someone who is signed in.
+            statuses = rows(path, lambda row: (row.get("pipeline_id"), self.job(row, run)), lasting=(401, 403, 404))
+            checks, note = [check for pipeline_id, check in statuses if pipeline_id == pipeline["id"]], ""
+        except Refused as refusal:
+            checks, note = [], "External statuses could not be listed." if refusal.kind == "auth" else ""
+        by_name = {check.name: check for check in checks + triggers.result() + jobs.result()}
+        checks = sorted(by_name.values(), key=lambda check: (len(check.id), check.id))
+        return {"checks": with_run(run, checks), "note": note}
 
     def explain(self, check: Check, deadline: float, into: Json) -> None:
         into.update(present(log=self.excerpt(f"{check.job}/trace", deadline)))
@@ -2609,7 +2617,10 @@ class Engine:
         pause = TICK
 
         def poll_and_pay(job: Job[int], shared: AccountStore) -> None:
-            shared.spend(slot * max(0, job.result() - 1))
+            try:
+                shared.spend(slot * max(0, job.result() - 1))
+            except Exception as fault:  # Nobody is waiting for this poll, so only the host's log can hear of it.
+                os.write(2, self.settings.redact(f"dumbwaiter: a background poll failed: {fault!r}\n").encode())
 
         while not self.closing.wait(pause if self.settings.engine else HOUR):
             self.store.sweep()
@@ -3220,7 +3231,7 @@ TOOLS = {
             "wait_ids": Argument(list_of(as_id), STRINGS, "Several waits: returns the first to end"),
             "timeout_secs": TIMEOUT,
         },
-        "Block until a wait ends. If the result says resumable, or the host cuts the call off, await the same id again.",
+        "Block until a wait ends. If it says resumable, or the host cuts the call off, await the same id again.",
     ),
     "wait_status": Tool(
         Tools.status,

@@ -407,7 +407,7 @@ class GitLabView(View):
                 "id": run.id,
                 "project_id": getattr(run, "project", 77),
                 "sha": merged_result or run.sha,
-                "ref": f"refs/merge-requests/{number}/merge" if merged_result else pull.branch,
+                "ref": f"refs/merge-requests/{number}/{getattr(run, 'ref', 'merge')}" if merged_result else pull.branch,
                 "status": self.STATUSES.get(result, result),
                 "created_at": self.time(run.at),
                 "finished_at": self.time(max([run.at] + [job.ended for job in run.jobs])) if result else None,
@@ -449,6 +449,15 @@ class GitLabView(View):
         parents = getattr(run, "parents", ["ba5e" * 10] + [run.sha] * (sha != run.sha))
         return reply(200, {"id": sha, "parent_ids": parents})
 
+    def get_versions(self, query, project, number):
+        r"/projects/([^/]+)/merge_requests/(\d+)/versions"
+        pull = self.pull(project, number)
+        return rows([{"id": 1, "head_commit_sha": pull.head, "created_at": self.time(pull.updated)}])
+
+    def get_pipeline(self, query, project, pipeline_id):
+        r"/projects/(\d+)/pipelines/(\d+)"
+        return reply(200, {"id": int(pipeline_id), "name": self.pipeline(project, pipeline_id).name})
+
     def job(self, job):
         status = self.STATUSES.get(job.result, job.result)
         row = {"id": job.id, "name": job.name, "status": status, "allow_failure": job.optional}
@@ -471,7 +480,7 @@ class GitLabView(View):
         r"/projects/(\d+)/repository/commits/\w+/statuses"
         run = self.pipeline(project, query["pipeline_id"])
         more = {"pipeline_id": run.id, "description": None, "target_url": None}
-        return rows({**self.job(job), **more} for job in run.jobs if job.kind != "bridge")
+        return rows({**self.job(job), **more} for job in run.jobs)
 
     def get_trace(self, query, project, job_id):
         r"/projects/(\d+)/jobs/(\d+)/trace"
@@ -582,6 +591,8 @@ class Fake:
             self.remaining, self.reset = self.quota, self.now() + 3600
         if not found and token and token not in self.tokens:
             found = reply(401, {"message": "Bad credentials"})
+        if not found and not token and re.search(r"/user$|/notes|/statuses\?|/users/", url):
+            found = reply(401)
         if not found and self.remaining <= 0:
             found = (
                 reply(429, b"Retry later\n")
@@ -1692,6 +1703,14 @@ class GitHubTest(OnAnyHost, Story):
         self.fake.fail("check-runs.*page=2", reply(403))
         self.assertEqual(self.start("checks_succeeded")["error"]["kind"], "auth")
 
+    def test_a_run_without_its_optional_fields_is_pending(self):
+        self.pull.job("test", "success")
+        body = self.fake.page(f"/repos/acme/widgets/actions/runs?head_sha={self.pull.head}").body
+        body["workflow_runs"][0].update(status=None, name=None)
+        del body["workflow_runs"][0]["check_suite_id"]
+        self.fake.fail("actions/runs", reply(200, body))
+        self.pending(self.outcome(self.start("checks_succeeded")), "ci.yml to come")
+
     def test_the_workflow_filter(self):
         self.pull.job("test", "success")
         deploy = self.pull.job("ship", run=self.pull.run("Deploy"))
@@ -1813,16 +1832,45 @@ class GitLabTest(OnAnyHost, Story):
         self.pull.push()
         self.expect(self.outcome(self.start("checks_succeeded")), "failed", "no_checks")
 
+    def test_a_merge_train_that_squashes_counts_if_it_started_after_the_push(self):
+        self.pull.job("test", "success", self.pull.run(merge_commit="3e" * 20, ref="train", parents=["ba5e" * 10]))
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+        self.pull.push()
+        self.expect(self.outcome(self.start("checks_succeeded")), "failed", "no_checks")
+
+    def test_a_hidden_pipeline_is_not_a_missing_one(self):
+        body = self.fake.page("/gitlab/api/v4/projects/77/merge_requests/42").body
+        del body["head_pipeline"]
+        self.fake.fail("merge_requests/42$", reply(200, body))
+        self.assertIn("may see pipelines", self.start("checks_succeeded")["error"]["message"])
+        self.pending(self.start("pr_merged"))
+
+    def test_without_a_token_checks_work_and_comments_ask_for_one(self):
+        self.restart(GITLAB_TOKEN="")
+        self.pull.job("test", "failure")
+        self.assertIn("External", self.expect(self.start("checks_failed"), "satisfied")["checks"]["note"])
+        self.assertIn("Set GITLAB_TOKEN", self.start("comment_received")["error"]["message"])
+
+    def test_a_pipeline_answers_to_its_name(self):
+        self.pull.job("test", "success", self.pull.run("Nightly"))
+        self.expect(self.start("workflow_completed", workflow="nightly"), "satisfied")
+
+    def test_a_lost_branch_is_no_conflict(self):
+        self.pull.merge_state = "commits_status"
+        body = self.fake.page("/gitlab/api/v4/projects/77/merge_requests/42").body
+        self.fake.fail("merge_requests/42$", reply(200, {**body, "changes_count": "3"}))
+        self.pending(self.start("merge_conflict"))
+
     def test_a_forks_pipeline_is_read_in_the_fork(self):
         log = (
             b"$ make\nboom\nsection_end:17:step_script\r\x1b[0K"
             b"section_start:17:upload_artifacts_on_failure\r\x1b[0KUploading artifacts\n"
             b"section_end:18:upload_artifacts_on_failure\r\x1b[0K\x1b[31;1mERROR: Job failed: exit code 1\n\x1b[0;m\n"
         )
-        self.pull.job("test", "failure", self.pull.run(project=88), log=log)
-        self.assertEqual(
-            self.start("checks_failed")["checks"]["failed"][0]["log"], "$ make\nboom\nERROR: Job failed: exit code 1"
-        )
+        job = self.pull.job("test", "failure", self.pull.run(project=88))
+        for job.log in log, re.sub(rb"(?m)^", b"2025-01-01T10:00:00.123456Z 0aO ", log):
+            (check,) = self.start("checks_failed")["checks"]["failed"]
+            self.assertEqual(check["log"], "$ make\nboom\nERROR: Job failed: exit code 1")
 
     def test_a_manual_job_blocks_unless_optional_and_can_hide_a_failure(self):
         test, deploy = self.pull.job("test", "success"), self.pull.job("deploy", "manual", optional=True)
