@@ -5,24 +5,35 @@ With no arguments it serves MCP on stdio; `--help` shows the command line. It ne
 Its priorities, in order: never a wrong verdict, never a lost wait or event, no wasted quota, no late wake-up.
 
 Data flows one way: arguments, a Wait, a Snapshot of the host, a Verdict, a stored Outcome, a reply.
-Each section has one job and uses only the sections above it.
+Each section has one job and uses only the sections above it. For how an MCP server is built, start at section 17.
 
-     1. Settings      the environment, errors, time and text
-     2. Model         plain data, the same for every host
-     3. Ledger        which events are news (pure)
-     4. Conditions    a snapshot becomes facts, and facts a verdict (pure)
-     5. HTTP          one GET: ETags, pages, redirects, limits, errors
-     6. Hosts         what reading any host involves
-     7. GitHub        its JSON becomes a Snapshot
-     8. GitLab        likewise
-     9. Schedule      when a wait is polled next (pure)
-    10. Store         all the SQL
-    11. Engine        claim, read, judge, record
-    12. Arguments     what people and models type becomes a Request
-    13. Results       a wait becomes the JSON that an agent reads
-    14. Tools         the five tools, and the text that teaches them
-    15. MCP           JSON-RPC on stdio, and the Tasks extension
-    16. Command line  the same tools, from a shell
+     1. Basics        errors, time, text, threads
+     2. Settings      the environment, read once
+     3. Model         plain data, the same for every host
+     4. Ledger        which events are news (pure)
+     5. Conditions    a snapshot becomes facts, and facts a verdict (pure)
+     6. HTTP          one GET: ETags, pages, redirects, limits, errors
+     7. Hosts         what reading any host involves
+     8. GitHub        its JSON becomes a Snapshot
+     9. GitLab        likewise
+    10. Schedule      when a wait is polled next (pure)
+    11. Store         all the SQL
+    12. Engine        claim, read, judge, record
+    13. Arguments     what people and models type becomes a Request
+    14. Results       a wait becomes the JSON that an agent reads
+    15. Tools         the five tools, and the text that teaches them
+    16. Tasks         a wait, as MCP's Tasks extension sees it
+    17. MCP           JSON-RPC on stdio
+    18. Command line  the same tools, from a shell
+
+Words with a fixed meaning:
+
+    part     A piece of a snapshot that takes requests of its own, such as the checks or the reviews.
+    fact     Something that a snapshot shows and that may end a wait, such as "green at this commit".
+    chain    Waits linked by `after`. It remembers what it has told the agent, so as not to wake it twice for one thing.
+    told     Held by a final result that was reported: returned to a caller that had not cancelled.
+    account  An API address and a token. Processes with the same account share their polls, cache and quota.
+    turn     When one account last polled one wait, and when it will again.
 """
 
 from __future__ import annotations
@@ -32,6 +43,7 @@ import functools
 import hashlib
 import http.client
 import io
+import itertools
 import json
 import math
 import os
@@ -55,12 +67,11 @@ __version__ = "1.0.0"
 Json = Any
 T = TypeVar("T")
 
-# ======================================================================================================================
-# 1. Settings: the environment, errors, time and text
-# ======================================================================================================================
+# ==== 1. Basics: errors, time, text, threads ==========================================================================
 
 HOUR = 3600
 DAY = 24 * HOUR
+NEVER = math.inf
 DENIALS = ("auth", "not_found")  # The kinds of failure that waiting does not mend.
 
 
@@ -77,6 +88,89 @@ class Failure(Exception):
 
 def invalid(message: str) -> Failure:
     return Failure("invalid_argument", message)
+
+
+ISO_8601 = re.compile(  # datetime.fromisoformat takes few of these forms before Python 3.11.
+    r"(\d{4})-?(\d\d)-?(\d\d)"
+    r"(?:[T ](\d\d)(?::?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)?)?)?"
+    r" ?(?:Z|UTC|([+-])(\d\d)(?::?(\d\d))?)?",
+    re.IGNORECASE,
+)
+
+
+def parse_time(stamp: str) -> float:
+    """Seconds since the epoch. No zone means UTC."""
+    found = ISO_8601.fullmatch(stamp)
+    if not found:
+        raise ValueError("not an ISO 8601 time")
+    *fields, fraction, sign, hours, minutes = found.groups("0")
+    year, month, day, hour, minute, second = map(int, fields)
+    zone = timezone(timedelta(hours=int(hours), minutes=int(minutes)) * (-1 if sign == "-" else 1))
+    return datetime(year, month, day, hour, minute, second, tzinfo=zone).timestamp() + float("0." + fraction)
+
+
+def format_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+
+
+def dump(value: Json) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def digest(*values: Json) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
+
+
+def text(value: Json, limit: int = 200) -> str:
+    """A string from outside, capped, and rid of the lone surrogates that JSON allows and UTF-8 does not."""
+    if not isinstance(value, str):
+        raise TypeError("not a string")
+    return value[:limit].encode(errors="replace").decode()
+
+
+def printable(words: str) -> str:
+    """Leaves out what would steer a terminal. Tabs and line feeds stay."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "", words)
+
+
+def listed(names: Iterable[str]) -> str:
+    """Other people's names for things, made fit for a sentence."""
+    unique = [" ".join(printable(name).split())[:100] for name in dict.fromkeys(names)]
+    return ", ".join(unique[:3]) + (f" and {len(unique) - 3} more" if len(unique) > 3 else "")
+
+
+def lowered(sentence: str) -> str:
+    return sentence[:1].lower() + sentence[1:]
+
+
+def present(**fields: Json) -> dict[str, Json]:
+    """The fields that have something to say."""
+    return {key: value for key, value in fields.items() if value not in (None, "", [], {}, ())}
+
+
+class Worker(threading.Thread, Generic[T]):
+    """Work on its own thread. Unlike a concurrent.futures worker, one that hangs does not hold up the exit."""
+
+    def __init__(self, work: Callable[..., T], *arguments: Any) -> None:
+        super().__init__(daemon=True)
+        self.work = functools.partial(work, *arguments)
+        self.error: Exception | None = None
+        self.start()
+
+    def run(self) -> None:
+        try:
+            self.value = self.work()
+        except Exception as error:
+            self.error = error
+
+    def result(self) -> T:
+        self.join()
+        if self.error:
+            raise self.error
+        return self.value
+
+
+# ==== 2. Settings: the environment, read once =========================================================================
 
 
 class Account(NamedTuple):
@@ -100,10 +194,11 @@ class Settings(NamedTuple):
     engine: bool
     poll_min: float
     poll_max: float
-    settle: float
+    settle: float  # How long after the first check the others are given to appear.
 
     @property
     def grace(self) -> float:
+        """How long nothing may happen before a wait gives up on it."""
         return 4 * self.settle
 
     @property
@@ -175,58 +270,18 @@ def origin(url: str) -> tuple[str, str, int] | None:
     return None
 
 
-ISO_8601 = re.compile(  # datetime.fromisoformat takes few of these forms before Python 3.11.
-    r"(\d{4})-?(\d\d)-?(\d\d)"
-    r"(?:[T ](\d\d)(?::?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)?)?)?"
-    r" ?(?:Z|UTC|([+-])(\d\d)(?::?(\d\d))?)?",
-    re.IGNORECASE,
-)
+# ==== 3. Model: plain data, the same for every host ===================================================================
 
+# The parts of a snapshot. A poll reads only those that its waits need.
+PULL, ME, EVENTS, REVIEWS, TIP, CHECKS, RUNS = "pull", "me", "events", "reviews", "tip", "checks", "runs"
 
-def parse_time(stamp: str) -> float:
-    """Seconds since the epoch. No zone means UTC."""
-    found = ISO_8601.fullmatch(stamp)
-    if not found:
-        raise ValueError("not an ISO 8601 time")
-    *fields, fraction, sign, hours, minutes = found.groups("0")
-    year, month, day, hour, minute, second = map(int, fields)
-    zone = timezone(timedelta(hours=int(hours), minutes=int(minutes)) * (-1 if sign == "-" else 1))
-    return datetime(year, month, day, hour, minute, second, tzinfo=zone).timestamp() + float("0." + fraction)
+# The states of a check. One that is BLOCKED needs a person before it can go on.
+PASSED, FAILED, CANCELLED, RUNNING, SKIPPED, BLOCKED = "passed", "failed", "cancelled", "running", "skipped", "blocked"
 
-
-def format_time(moment: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
-
-
-def dump(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-
-
-def digest(*values: Json) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
-
-
-def text(value: Json, limit: int = 200) -> str:
-    """A string from outside, capped, and rid of the lone surrogates that JSON allows and UTF-8 does not."""
-    if not isinstance(value, str):
-        raise TypeError("not a string")
-    return value[:limit].encode(errors="replace").decode()
-
-
-def printable(words: str) -> str:
-    """Leaves out what would steer a terminal. Tabs and line feeds stay."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "", words)
-
-
-def listed(names: Iterable[str]) -> str:
-    """Other people's names for things, made fit for a sentence."""
-    unique = [" ".join(printable(name).split())[:100] for name in dict.fromkeys(names)]
-    return ", ".join(unique[:3]) + (f" and {len(unique) - 3} more" if len(unique) > 3 else "")
-
-
-def present(**fields: Json) -> dict[str, Json]:
-    """The fields that have something to say."""
-    return {key: value for key, value in fields.items() if value not in (None, "", [], {}, ())}
+MAX_RESULT_CHARS = 11_800  # Hosts cut a text of 12,000.
+MAX_EVENT_CHARS = 9000  # As JSON, so that any one event fits a result.
+MAX_BODY_CHARS = 4000
+MAX_LOG_CHARS = 1500
 
 
 def shrink(tree: Json, limit: int) -> None:
@@ -246,39 +301,6 @@ def shrink(tree: Json, limit: int) -> None:
         node[key] = value[-half:] if key in ("log", "diff_hunk") else value[:half]  # These two end with their point.
 
 
-class Job(threading.Thread, Generic[T]):
-    """Work on its own thread. Unlike a concurrent.futures worker, one that hangs does not hold up the exit."""
-
-    def __init__(self, work: Callable[..., T], *arguments: Any) -> None:
-        super().__init__(daemon=True)
-        self.work = functools.partial(work, *arguments)
-        self.error: Exception | None = None
-        self.start()
-
-    def run(self) -> None:
-        try:
-            self.value = self.work()
-        except Exception as error:
-            self.error = error
-
-    def result(self) -> T:
-        self.join()
-        if self.error:
-            raise self.error
-        return self.value
-
-
-# ======================================================================================================================
-# 2. Model: plain data, the same for every host
-# ======================================================================================================================
-
-# The parts of a snapshot. A poll reads only those that its waits need.
-PULL, ME, EVENTS, REVIEWS, TIP, CHECKS, RUNS = "pull", "me", "events", "reviews", "tip", "checks", "runs"
-
-# The states of a check. One that is BLOCKED needs a person before it can go on.
-PASSED, FAILED, CANCELLED, RUNNING, SKIPPED, BLOCKED = "passed", "failed", "cancelled", "running", "skipped", "blocked"
-
-
 class Check(NamedTuple):
     """A job, a commit status or a whole workflow run, in its latest attempt."""
 
@@ -291,7 +313,7 @@ class Check(NamedTuple):
     summary: str = ""  # What the check says of itself, or why it is blocked.
     workflow: str = ""  # For a job, its workflow's name; for a run, its file's.
     app: int = 0  # Who reported it, where the host says.
-    job: str = ""  # Where the host keeps its log.
+    job_path: str = ""  # Where the API has its steps and its log.
     step: str = ""
     whole_run: bool = False
     disputed: bool = False  # A failed run whose jobs are still listed as running: one of the lists is behind.
@@ -333,7 +355,8 @@ class Snapshot(NamedTuple):
     draft: bool = False
     updated_at: float = 0
     merge_state: str = ""  # The host's own word.
-    mergeability: str = "computing"  # Ours: mergeable, conflict, computing, or what else is in the way.
+    mergeability: str = "computing"  # Ours: mergeable, conflict, blocked or computing.
+    merge_hint: str = ""  # What the host's word means, where that is not plain.
     merge_commit: str = ""
     tip: str = ""  # The branch's latest commit, if it can be seen.
     checks: Sequence[Check] = ()
@@ -346,7 +369,7 @@ class Snapshot(NamedTuple):
     me: str = ""
     read_at: float = 0  # By this machine's clock.
     host_time: float = 0  # The same moment by the host's, rounded down.
-    took: float = 0  # Seconds since the head was asked for.
+    took: float = 0  # Seconds that the last round of requests took: for checks, since the head was asked for.
 
 
 class Target(NamedTuple):
@@ -370,6 +393,10 @@ class Request(NamedTuple):
     sha: str = ""
     lifetime: float = 7 * DAY
 
+    @property
+    def since(self) -> str:
+        return str(self.filters.get("since", ""))
+
 
 class Memory(NamedTuple):
     """What a wait keeps between polls. The fields from `chain_began` on pass to the next wait of a chain."""
@@ -377,8 +404,9 @@ class Memory(NamedTuple):
     read_at: float
     host_time: float = 0
     age: float = 0  # The wait's own clock, which a jump of the machine's does not move.
-    standing: Mapping[str, float] = {}  # The age at which each fact that still stands was first read.
-    anchor: tuple[str, float] = ("", 0)  # What the checks are for, and its `updated_at` when first seen.
+    first_read: Mapping[str, float] = {}  # The age at which each fact that still stands was first read.
+    subject: str = ""  # What the checks are for: the head, the base, and whether it is a draft.
+    subject_updated_at: float = 0  # The pull request's `updated_at` when the wait first saw that subject.
     withheld: bool = False  # The last poll reached a verdict, but was too slow to be trusted.
     chain_began: float = 0
     chain_host_time: float | None = None  # The same moment by the host's clock.
@@ -392,7 +420,7 @@ class Outcome(NamedTuple):
     """How a wait stands. Once the status is final it is never written again."""
 
     status: str = "pending"
-    summary: str = ""
+    summary: str = ""  # Without its full stop, since a result may add a clause.
     reason: str = ""
     matched: Sequence[str] = ()
     details: Json = {}  # The result's keys that describe the pull request.
@@ -417,9 +445,7 @@ class Wait(NamedTuple):
         return self.outcome.status == "pending"
 
 
-# ======================================================================================================================
-# 3. Ledger: which events are news
-# ======================================================================================================================
+# ==== 4. Ledger: which events are news ================================================================================
 # A chain records each event that it sees, once. New means not yet recorded, so clocks matter only for an explicit
 # `since`, and when the chain did not read the discussion as it started. An event stays news until a result that holds
 # it has been read.
@@ -441,7 +467,7 @@ def not_before(moment: float, start: float) -> bool:
 
 def known_versions(wait: Wait, ledger: Mapping[str, Entry]) -> set[tuple[str, str, str]]:
     """The events that this wait needs no further request about."""
-    if wait.memory.ledger_since != wait.request.filters.get("since", ""):
+    if wait.memory.ledger_since != wait.request.since:
         return set()
     return {(key, entry.body_digest, entry.stamp) for key, entry in ledger.items()}
 
@@ -457,40 +483,49 @@ def baseline_entries(events: Iterable[Event]) -> dict[str, Entry]:
 
 def new_entries(wait: Wait, snapshot: Snapshot, ledger: Mapping[str, Entry]) -> dict[str, Entry]:
     """What a later read adds to the ledger, or changes in it."""
-    filters, memory = wait.request.filters, wait.memory
-    since = parse_time(filters["since"]) if "since" in filters else None
-    start = memory.chain_host_time if since is None and memory.ledger_since is None else since
-    entries: dict[str, Entry] = {}
-
-    def record(event: Event, old: bool = False) -> None:
-        before = ledger.get(event.data["id"])
-        news = not (before or old) if start is None else not_before(event.at, start)
-        entry = Entry(event.data if news else None, event.at, event.body_digest, event.stamp)
-        if before and (before.data or before.told):
-            entry = entry._replace(data=before.data, told=before.told)
-        if entry != before:
-            entries[event.data["id"]] = entry
-        if before:
-            edited = before.body_digest != event.body_digest
-        else:
-            edited = start is not None and not news and not_before(event.edited_at, start)
-        if edited and filters.get("include_edits"):
-            key = f"edit:{len(ledger) + len(entries)}"
-            entries[key] = Entry({**event.data, "edited": True}, event.edited_at or snapshot.host_time)
-
+    if wait.request.since:
+        start: float | None = parse_time(wait.request.since)
+    elif wait.memory.ledger_since is None:  # There is no baseline, so timestamps must do.
+        start = wait.memory.chain_host_time
+    else:
+        start = None
+    entries = {}
     for event in snapshot.events:
-        if event.reactions is not None:
-            record(event)
-            latest, counts = ledger.get(event.data["id"], Entry()).unlisted or (-math.inf, None)
-            counts = dict(counts or {})
-            for reaction in sorted(event.reactions, key=lambda reaction: event_order(reaction.at, reaction.data)):
-                # Within the chain's first second, only the count tells an old reaction from a new one.
-                content = reaction.data.get("content")
-                left = counts.get(content, 0) if counts else 1
-                record(reaction, old=reaction.at <= latest and left > 0)
-                if counts:
-                    counts[content] = left - 1
+        if event.reactions is None:  # The ledger has it as it is.
+            continue
+        key = event.data["id"]
+        old = unlisted_reactions(event.reactions, ledger.get(key, Entry()).unlisted)
+        for each in (event, *event.reactions):
+            before = ledger.get(each.data["id"])
+            is_news = not before and each.data["id"] not in old if start is None else not_before(each.at, start)
+            entry = Entry(each.data if is_news else None, each.at, each.body_digest, each.stamp)
+            if before and (before.data or before.told):
+                entry = entry._replace(data=before.data, told=before.told)
+            if entry != before:
+                entries[each.data["id"]] = entry
+        if wait.request.filters.get("include_edits") and was_edited(event, ledger.get(key), start):
+            edit = Entry({**event.data, "edited": True}, event.edited_at or snapshot.host_time)
+            entries[f"{key} edit {len(ledger)}"] = edit  # The ledger only grows, so each edit has a key of its own.
     return entries
+
+
+def unlisted_reactions(reactions: Sequence[Event], unlisted: Json) -> set[str]:
+    """Which of a comment's reactions are those that the baseline counted without listing them.
+
+    Their time tells, except within the baseline's own second. There the count does, if the host gave one.
+    """
+    latest, counts = unlisted or (-NEVER, None)
+    early = sorted((each for each in reactions if each.at <= latest), key=lambda each: event_order(each.at, each.data))
+    by_content: dict[str, list[str]] = {}
+    for reaction in early:
+        by_content.setdefault(reaction.data.get("content"), []).append(reaction.data["id"])
+    return {key for content, keys in by_content.items() for key in keys[: counts.get(content, 0) if counts else None]}
+
+
+def was_edited(event: Event, before: Entry | None, start: float | None) -> bool:
+    if before:
+        return before.body_digest != event.body_digest
+    return start is not None and not not_before(event.at, start) and not_before(event.edited_at, start)
 
 
 def event_order(at: float, data: Json) -> tuple[float, bool, int]:
@@ -517,7 +552,7 @@ def heard(wait: Wait, author: str, bot: bool) -> bool:
 def news(wait: Wait, ledger: Mapping[str, Entry]) -> dict[str, Entry]:
     """The events that the chain has yet to deliver, and that this wait wants."""
     filters = wait.request.filters
-    since = parse_time(filters.get("since", "1970-01-01"))
+    since = parse_time(wait.request.since or "1970-01-01")
     return {
         key: entry
         for key, entry in ledger.items()
@@ -528,14 +563,14 @@ def news(wait: Wait, ledger: Mapping[str, Entry]) -> dict[str, Entry]:
     }
 
 
-# ======================================================================================================================
-# 4. Conditions: a snapshot becomes facts, and facts a verdict
-# ======================================================================================================================
+# ==== 5. Conditions: a snapshot becomes facts, and facts a verdict ====================================================
 # A finder turns one part of a snapshot into facts. A fact is ripe once it has stood for long enough: that is how the
 # confirming poll, settling and every grace work. A condition names the kinds of fact that satisfy it and those that
-# fail it. A chain is deaf to a fact that it has reported, for as long as that fact stands.
-
-NEVER = math.inf
+# fail it. A chain is deaf to a fact that it has told, for as long as that fact stands.
+#
+# With the default settings: a push at 0 s, a first check at 2 s, and all checks passed at 10 s. The next poll finds
+# "green", which is unripe until the checks have settled, at 32 s. Had they passed at 60 s, it would be ripe as soon as
+# a second poll found it again, half a second after the first. Any poll that does not find it starts its time afresh.
 
 
 class Condition(NamedTuple):
@@ -601,12 +636,13 @@ class Look(NamedTuple):
     settings: Settings
 
     def time_to_ripen(self, fact: Fact) -> float:
+        """Holding is timed by the wait's own clock, and settling by the host's."""
         memory, settle = self.wait.memory, self.settings.settle
-        stood = memory.age - memory.standing.get(fact.key + fact.basis, memory.age)
+        stood = memory.age - memory.first_read.get(fact.key + fact.basis, memory.age)
         if not fact.settles:
             return fact.hold - stood
         oldest = min((check.began for check in self.snapshot.checks if check.began < math.inf), default=0)
-        unsettled = max(oldest, memory.anchor[1]) + settle - self.snapshot.host_time
+        unsettled = max(oldest, memory.subject_updated_at) + settle - self.snapshot.host_time
         return max(fact.hold - stood, min(unsettled, settle - stood))  # A timestamp in the future strands nothing.
 
     def is_new(self, fact: Fact) -> bool:
@@ -708,36 +744,40 @@ def find_checks(look: Look) -> Finding:
     failed = [check for check, fact in reds.items() if look.counts(fact)]
     recovered = (f"{head}:{check.id}" for check in snapshot.checks if check.state not in (FAILED, CANCELLED))
     facts = [*reds.values(), *look.still_told("red", but=recovered)]
-    state = "failure" if failed else "pending" if running or causes or set(states) - {SKIPPED} else "none"
-    progress = [f"{states.count(PASSED)} of {len(checks)} checks passed" if checks else "no checks have reported"]
-    progress += [f"{listed(check.name for check in failed)} failed"] if failed else []
     unfinished = [check.name for check in checks if check.state in (RUNNING, BLOCKED)] + missing
+    tally = f"{states.count(PASSED)} of {len(checks)}"
 
     if running:
-        progress.append(f"{listed(unfinished)} to come")
+        state, remark = "pending", f"{listed(unfinished)} to come"
     elif reds:
         about = f"{head}:{digest(sorted(check.id for check in reds))}"
         says = f"the checks have finished, and {next(iter(reds.values())).says}"
         facts.append(Fact("done", about, says, hold=min(fact.hold for fact in reds.values()), settles=True))
+        state, remark = "pending", ""
     elif PASSED in states and BLOCKED not in states and not missing and (by_name or not causes):
         # Until the host has worked out whether there is a conflict, the real CI may be what is missing.
         unsure = snapshot.conflict_stops_ci and snapshot.mergeability == "computing" and not by_name
-        says = f"the checks are green on {head[:7]} ({states.count(PASSED)} of {len(checks)} passed)"
         hold = max(settings.confirm, settings.grace if unsure else 0)
-        facts.append(Fact("green", head, says, "checks_succeeded", hold, settles=True))
-        state = "success" if look.counts(facts[-1]) else "pending"
-        progress += [] if state == "success" else ["making sure that no more are coming"]
+        says = f"the checks are green on {head[:7]} ({tally} passed)"
+        green = Fact("green", head, says, "checks_succeeded", hold, settles=True)
+        facts.append(green)
+        state, remark = ("success", "") if look.counts(green) else ("pending", "making sure that no more are coming")
     else:
         facts.append(stall(look, "stalled", concerned, causes))
-        progress += causes
+        state, remark = "pending" if causes else "none", ", ".join(causes)
 
-    shown = [present(name=check.name, conclusion=check.conclusion, url=check.url) for check in failed[:100]]
-    for entry, check in zip(shown[:3], failed):
-        entry.update(present(step=check.step, log=check.summary))
-    details = present(state=state, total=len(checks), passed=states.count(PASSED), note=snapshot.note)
-    details.update(present(pending=unfinished[:100], pending_count=len(unfinished)))
-    details.update(present(failed=shown, failed_count=len(failed)))
-    return Finding(facts, {"checks": details}, ", ".join(progress), running, failed=failed)
+    details = present(state="failure" if failed else state, total=len(checks), passed=states.count(PASSED))
+    details.update(present(**check_lists(unfinished, failed), note=snapshot.note))
+    progress = [f"{tally} checks passed" if checks else "no checks have reported"]
+    progress += [f"{listed(check.name for check in failed)} failed" if failed else "", remark]
+    return Finding(facts, {"checks": details}, ", ".join(filter(None, progress)), running, failed=failed)
+
+
+def check_lists(unfinished: Sequence[str], failed: Sequence[Check]) -> Json:
+    rows = [present(name=check.name, conclusion=check.conclusion, url=check.url) for check in failed[:100]]
+    for row, check in zip(rows[:3], failed):
+        row.update(present(step=check.step, log=check.summary))  # The engine improves on these from the logs.
+    return {"pending": unfinished[:100], "pending_count": len(unfinished), "failed": rows, "failed_count": len(failed)}
 
 
 def find_runs(look: Look) -> Finding:
@@ -764,7 +804,7 @@ def find_mergeability(look: Look) -> Finding:
         Fact("mergeable", head, f"nothing is in the way of merging {head[:7]}"),
         Fact("conflict", head, f"{head[:7]} has a merge conflict with {listed([snapshot.base])}"),
     ]
-    if snapshot.state != "open":
+    if snapshot.state != "open" or (snapshot.draft and snapshot.mergeability == "mergeable"):
         return Finding()
     if snapshot.mergeability == "computing":
         return Finding([fact._replace(hold=NEVER) for fact in facts])
@@ -812,7 +852,7 @@ def find_state(look: Look) -> Finding:
     details.update(present(merge_commit_sha=snapshot.merge_commit))
     progress = ""
     if {"pr_merged", "pr_closed", "pr_mergeable", "merge_conflict"} & set(conditions) and snapshot.merge_state:
-        why = f" ({snapshot.mergeability})" if " " in snapshot.mergeability else ""
+        why = f" ({snapshot.merge_hint})" if snapshot.merge_hint else ""
         progress = f"the merge state is {listed([snapshot.merge_state])}{why}"
     return Finding(facts, details, progress)
 
@@ -833,7 +873,7 @@ def find_doubt(look: Look) -> Finding | None:
 FINDERS: dict[str, tuple[Callable[[Look], Finding], Sequence[str]]] = {  # With the kinds that a chain goes deaf to.
     CHECKS: (find_checks, ("green", "red", "done", "stalled")),
     RUNS: (find_runs, ("run", "idle")),
-    TIP: (find_mergeability, ("mergeable", "conflict")),
+    TIP: (find_mergeability, ("mergeable", "conflict")),  # The tip is all that it needs besides the pull request.
     REVIEWS: (find_reviews, ("approved", "changes_requested")),
     EVENTS: (find_news, ()),
     PULL: (find_state, ()),
@@ -861,7 +901,8 @@ def advance(memory: Memory, snapshot: Snapshot) -> Memory:
         read_at=snapshot.read_at,
         host_time=snapshot.host_time,
         age=memory.age + max(0, elapsed),
-        anchor=memory.anchor if memory.anchor[0] == subject else (subject, snapshot.updated_at),
+        subject=subject,
+        subject_updated_at=memory.subject_updated_at if memory.subject == subject else snapshot.updated_at,
         chain_host_time=began if memory.chain_host_time is None else memory.chain_host_time,
         head=memory.head or snapshot.head,
         me=memory.me or snapshot.me,
@@ -872,92 +913,96 @@ def judge(wait: Wait, snapshot: Snapshot, ledger: Mapping[str, Entry], settings:
     """One poll's verdict on one wait. `baseline` says that the snapshot was read as the chain started."""
     parts = parts_needed(wait)
     wait = wait._replace(memory=advance(wait.memory, snapshot))
-    memory, entries = wait.memory, {}
+    entries = {}
     if EVENTS in parts:
         entries = baseline_entries(snapshot.events) if baseline else new_entries(wait, snapshot, ledger)
-        memory = memory._replace(ledger_since=wait.request.filters.get("since", ""))
+        wait = wait._replace(memory=wait.memory._replace(ledger_since=wait.request.since))
+
     look = Look(wait, snapshot, {**ledger, **entries}, settings)
     doubt = find_doubt(look) if TIP in parts else None
     finders = [row for part, row in FINDERS.items() if part in parts and not (doubt and part in (TIP, CHECKS, RUNS))]
     findings = ([doubt] if doubt else []) + [find(look) for find, _ in finders]
     facts = [fact for finding in findings for fact in finding.facts]
+    judged = {kind for _, kinds in finders for kind in kinds}
+    memory = remember(wait.memory, facts, judged)
 
-    judged, keys = {kind for _, kinds in finders for kind in kinds}, {fact.key for fact in facts}
-    timed = [fact.key + fact.basis for fact in facts if fact.hold < NEVER and (fact.hold or fact.settles)]
-    memory = memory._replace(
-        standing={key: memory.standing.get(key, memory.age) for key in timed},
-        told=[key for key in memory.told if key in keys or key.partition(":")[0] not in judged],
-        withheld=False,
-    )
-    verdict = decide(look, findings)
-    if verdict.outcome.status == "pending":
-        return verdict._replace(memory=memory, entries=entries)
+    outcome, soonest = decide(look, findings)
+    if outcome.status == "pending":
+        running = any(finding.running for finding in findings)
+        ripens_in = look.time_to_ripen(soonest) if soonest else NEVER
+        confirming = soonest is not None and soonest.kind in ("green", "red", "done")
+        return Verdict(memory, outcome, entries, running=running, ripens_in=ripens_in, confirming=confirming)
     if TIP in parts and snapshot.took > max(0.5, 2 * settings.poll_min) and not wait.memory.withheld:
         # The head may have moved during so slow a read. Look once more: just once, in case the host is always slow.
         memory = memory._replace(withheld=True)
         return Verdict(memory, wait.outcome, entries, ripens_in=settings.confirm, confirming=True)
 
     events = {key: entry for finding in findings for key, entry in finding.events.items()}
-    order = sorted(events, key=lambda key: event_order(events[key].at, events[key].data))
-    outcome = verdict.outcome._replace(
-        facts=[fact.key for fact in facts if fact.kind in judged and look.time_to_ripen(fact) <= 0],
-        events=[(key, events[key].data) for key in order],
-    )
     entries.update({key: entry for key, entry in events.items() if not look.ledger.get(key, Entry()).data})
-    return verdict._replace(memory=memory, outcome=outcome, entries=entries)
+    order = sorted(events, key=lambda key: event_order(events[key].at, events[key].data))
+    tells = [fact.key for fact in facts if fact.kind in judged and look.time_to_ripen(fact) <= 0]
+    outcome = outcome._replace(facts=tells, events=[(key, events[key].data) for key in order])
+    return Verdict(memory, outcome, entries, failed=[check for finding in findings for check in finding.failed])
 
 
-def decide(look: Look, findings: Sequence[Finding]) -> Verdict:
-    """Applies the wait's conditions to the facts."""
+def remember(memory: Memory, facts: Sequence[Fact], judged: set[str]) -> Memory:
+    """Dates the facts that need time, and forgets those that this poll looked for and did not find."""
+    keys = {fact.key for fact in facts}
+    timed = [fact.key + fact.basis for fact in facts if fact.hold < NEVER and (fact.hold or fact.settles)]
+    return memory._replace(
+        first_read={key: memory.first_read.get(key, memory.age) for key in timed},
+        told=[key for key in memory.told if key in keys or key.partition(":")[0] not in judged],
+        withheld=False,
+    )
+
+
+def decide(look: Look, findings: Sequence[Finding]) -> tuple[Outcome, Fact | None]:
+    """Applies the wait's conditions to the facts. Also gives the unripe fact that could end the wait soonest."""
     snapshot, request = look.snapshot, look.wait.request
     rows = {name: CONDITIONS[name] for name in request.conditions}
     good = {kind for row in rows.values() for kind in row.satisfied_by}
-    bad = {kind for row in rows.values() for kind in row.failed_by} - ({"green"} if len(rows) > 1 else set())
+    bad = {kind for row in rows.values() for kind in row.failed_by}
+    if len(rows) > 1:  # Whoever waits for "a failure or a review" does not want to be woken by a pass.
+        bad.discard("green")
     facts = [fact for finding in findings for fact in finding.facts if look.is_new(fact) and fact.hold < NEVER]
     relevant = [fact for fact in facts if fact.kind in good | bad]
     ripe = [fact for fact in relevant if look.time_to_ripen(fact) <= 0]
     soonest = min((fact for fact in relevant if look.time_to_ripen(fact) > 0), key=look.time_to_ripen, default=None)
-    running = any(finding.running for finding in findings)
-    about_ci = bool(parts_needed(look.wait) & {CHECKS, RUNS})
-
     matched = [name for name, row in rows.items() if any(fact.kind in row.satisfied_by for fact in ripe)]
-    seen_through = snapshot.state == "merged" and about_ci and (ripe or running or soonest)
+
+    # A close or a merge ends every wait, except that a merged head's checks are seen through to their verdict.
+    merged_ci = snapshot.state == "merged" and bool(parts_needed(look.wait) & {CHECKS, RUNS})
+    seen_through = merged_ci and (ripe or soonest or any(finding.running for finding in findings))
     ending = [fact for fact in facts if fact.kind in ("closed", "merged") and (matched or not seen_through)]
     deciding = sorted(ending + ripe, key=lambda fact: fact.kind not in good)
+
     clauses = [fact.says for fact in deciding] or [finding.progress for finding in findings]
-    if about_ci and snapshot.state == "merged":
+    if merged_ci:
         clauses.append("these are the checks of the merged pull request's head, not of the merge commit")
     if snapshot.draft and snapshot.state == "open":
         clauses.append("it is a draft")
     said = "; ".join(clause for clause in dict.fromkeys(clauses) if clause)
-
     details = {key: value for finding in findings for key, value in finding.details.items()}
     if not deciding:
-        outcome = Outcome("pending", awaiting(request, said), details=details, at=snapshot.read_at)
-    else:
-        status, reason = ("satisfied", "") if matched else ("failed", deciding[0].reason)
-        outcome = Outcome(status, f"{request.target.name}: {said}.", reason, matched, details, at=snapshot.read_at)
-    failed = [check for finding in findings for check in finding.failed]
-    ripens_in = look.time_to_ripen(soonest) if soonest else NEVER
-    confirming = soonest is not None and soonest.kind in ("green", "red", "done")
-    return Verdict(look.wait.memory, outcome, {}, failed, running, ripens_in, confirming)
+        return Outcome("pending", awaiting(request, said), details=details, at=snapshot.read_at), soonest
+    status, reason = ("satisfied", "") if matched else ("failed", deciding[0].reason)
+    return Outcome(status, f"{request.target.name}: {said}", reason, matched, details, at=snapshot.read_at), None
 
 
 def awaiting(request: Request, progress: str = "") -> str:
     awaits = " or ".join(CONDITIONS[name].awaits for name in request.conditions)
-    return f"Waiting on {request.target.name} for {awaits}" + (f": {progress}." if progress else ".")
+    return f"Waiting on {request.target.name} for {awaits}" + (f": {progress}" if progress else "")
 
 
 def cut_short(outcome: Outcome, status: str, reason: str, how: str, now: float) -> Outcome:
     """Ends a wait without a verdict."""
-    return Outcome(status, f"{how} while w{outcome.summary[1:]}", reason, details=outcome.details, at=now)
+    return Outcome(status, f"{how} while {lowered(outcome.summary)}", reason, details=outcome.details, at=now)
 
 
 def begin(wait_id: str, request: Request, now: float, previous: Wait | None) -> Wait:
     """A new wait, which takes over what the chain knows if it follows another."""
-    wait = Wait(
-        wait_id, now, request, Memory(now, chain_began=now), Outcome(summary=awaiting(request), at=now), wait_id
-    )
+    outcome = Outcome(summary=awaiting(request), at=now)
+    wait = Wait(wait_id, now, request, Memory(now, chain_began=now), outcome, chain=wait_id)
     if not previous:
         return wait
 
@@ -980,9 +1025,7 @@ def begin(wait_id: str, request: Request, now: float, previous: Wait | None) -> 
     return wait._replace(memory=memory, chain=previous.chain, step=previous.step + 1)
 
 
-# ======================================================================================================================
-# 5. HTTP: one GET, with ETags, pages, redirects, limits and errors
-# ======================================================================================================================
+# ==== 6. HTTP: one GET, with ETags, pages, redirects, limits and errors ===============================================
 
 MAX_REPLY_BYTES = 16 << 20
 MAX_REPLY_SECS = 30
@@ -1093,6 +1136,10 @@ def header_number(headers: Any, *names: str) -> float | None:
     return None
 
 
+def quota(headers: Any, name: str) -> float | None:
+    return header_number(headers, f"X-RateLimit-{name}", f"RateLimit-{name}")
+
+
 class Client:
     """The requests of one poll. A `fresh` one takes nothing on trust that it could ask about."""
 
@@ -1144,20 +1191,22 @@ class Client:
         raise unavailable(f"A list runs past the limit of {MAX_PAGES} pages")
 
     def reply(self, url: str, lasting: Sequence[int], keep: float, version: str) -> Reply:
-        """A conditional GET, or none if the cached reply is younger than `keep` or was saved under this `version`.
+        """A conditional GET, unless the cache may answer unasked. It may when it holds:
 
-        A refusal whose status is in `lasting` is cached too, since asking again would cost quota at every poll.
+        - a reply that was saved under this `version`;
+        - a reply younger than `keep`, unless the poll is fresh;
+        - a refusal from the last hour, unless the poll is fresh, since each would cost quota. Only the statuses in
+          `lasting` are cached so, and they are raised as Refused.
         """
         cached = self.shared.recall(url)
-        age = time.time() - cached.checked if cached else NEVER
-        trusted = not self.fresh and cached and 0 <= age < (keep if cached.status == 200 else HOUR)
+        age = time.time() - cached.checked if cached and cached.checked <= time.time() else NEVER
+        trusted = cached and not self.fresh and age < (keep if cached.status == 200 else HOUR)
         if cached and (trusted or (version and version == cached.version)):
-            reply = cached
+            reply, worth_saving = cached, False
         else:
             reply = self.fetch(url, cached if cached and cached.status == 200 else None)._replace(version=version)
-        # An unchanged reply is written again hourly, which marks it as still in use.
-        changed = not cached or reply[:-1] != cached[:-1] or (keep and reply is not cached) or not 0 <= age < HOUR
-        if changed and reply.status in (200, *lasting):
+            worth_saving = reply != cached or keep > 0
+        if (worth_saving or age > HOUR) and reply.status in (200, *lasting):  # Hourly, to show that it is still in use.
             self.shared.remember(url, reply._replace(checked=time.time()))
         if reply.status == 200:
             return reply
@@ -1180,7 +1229,8 @@ class Client:
         if status == 304 and cached:
             return cached._replace(url=home, next=following or cached.next)
         if status == 200:  # Writing the JSON afresh undoes any escapes that would hide a token.
-            return Reply(200, self.settings.redact(json.dumps(json.loads(raw))), home, etag, following)
+            body = self.settings.redact(json.dumps(json.loads(raw)))
+            return Reply(200, body, home, etag, following, checked=cached.checked if cached else 0)
         return Reply(status, self.explain_refusal(url, status, headers, raw), url)
 
     def explain_refusal(self, url: str, status: int, headers: Any, raw: bytes) -> str:
@@ -1189,9 +1239,9 @@ class Client:
         delay = header_number(headers, "Retry-After")
         if delay and delay > 1e9:  # It was a date.
             delay -= self.clocks[1]
-        spent = header_number(headers, "X-RateLimit-Remaining", "RateLimit-Remaining")
-        if status == 429 or (status == 403 and (delay is not None or spent == 0 or "rate limit" in said.lower())):
-            reset = None if spent else header_number(headers, "X-RateLimit-Reset", "RateLimit-Reset")
+        left = quota(headers, "Remaining")
+        if status == 429 or (status == 403 and (delay is not None or left == 0 or "rate limit" in said.lower())):
+            reset = None if left else quota(headers, "Reset")
             seconds = min(DAY, max(1, delay if delay is not None else reset - self.clocks[1] if reset else 60))
             self.shared.block(seconds)
             raise rate_limited(seconds)
@@ -1254,21 +1304,12 @@ class Client:
         """Notes the host's clock and the state of the quota."""
         now = time.time()
         self.clocks = now, header_number(headers, "Date") or now
-        limit, left, reset = (
-            header_number(headers, f"X-RateLimit-{name}", f"RateLimit-{name}")
-            for name in ("Limit", "Remaining", "Reset")
-        )
+        limit, left, reset = (quota(headers, name) for name in ("Limit", "Remaining", "Reset"))
         if left is not None and reset and (not self.account.token or left < (limit or 0) / 10):
             self.scarce = left, min(DAY, max(0, reset - self.clocks[1]))
 
 
-# ======================================================================================================================
-# 6. Hosts: what reading any host involves
-# ======================================================================================================================
-
-MAX_BODY_CHARS = 4000
-MAX_EVENT_CHARS = 9000  # As JSON, so that any one event fits a result.
-MAX_LOG_CHARS = 1500
+# ==== 7. Hosts: what reading any host involves ========================================================================
 
 # What parsing raises when a reply is not what the API documents.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, MemoryError)
@@ -1277,7 +1318,8 @@ MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, 
 class Host:
     """Reads one pull request for one poll. A provider is a subclass with a `read_` method for each part.
 
-    Each of those returns the Snapshot fields of its part.
+    Each of those returns the Snapshot fields of its part. `read_pull` comes first, and the parts about the head may
+    consult what it found in `snapshot`.
     """
 
     mark: str  # What stands between the project and the number.
@@ -1292,7 +1334,7 @@ class Host:
         self.target, self.http = target, client
         client.headers.update(self.headers)
         client.rights = self.rights
-        self.jobs: dict[Callable[[], Any], Job[Any]] = {}
+        self.reads: dict[Callable[[], Any], Worker[Any]] = {}
         self.lock = threading.Lock()
 
     def fetch(self, parts: set[str], is_known: Callable[[Event], bool]) -> tuple[Snapshot | None, dict[str, Failure]]:
@@ -1304,7 +1346,7 @@ class Host:
             try:
                 fields.update(getattr(self, f"read_{part}")())
                 if part == EVENTS:
-                    fields["events"] = self.complete_all(fields["events"], is_known)
+                    fields["events"] = [each if is_known(each) else self.complete(each) for each in fields["events"]]
             except Failure as failure:
                 failures[part] = failure
             except MALFORMED:
@@ -1319,20 +1361,17 @@ class Host:
             if PULL in failures:
                 return None, failures
         self.snapshot = Snapshot(**fields)
-        for job in [Job(read, part) for part in about_head]:
-            job.result()
+        for worker in [Worker(read, part) for part in about_head]:
+            worker.result()
         read_at, host_time = self.http.clocks
         return Snapshot(**fields, read_at=read_at, host_time=host_time, took=time.monotonic() - began), failures
 
-    def once(self, read: Callable[[], T]) -> Job[T]:
+    def once(self, read: Callable[[], T]) -> Worker[T]:
         """Starts a read in the background, unless another part has already."""
         with self.lock:
-            if read not in self.jobs:
-                self.jobs[read] = Job(read)
-            return self.jobs[read]
-
-    def complete_all(self, events: Sequence[Event], is_known: Callable[[Event], bool]) -> list[Event]:
-        return [event if is_known(event) else self.complete(event) for event in events]
+            if read not in self.reads:
+                self.reads[read] = Worker(read)
+            return self.reads[read]
 
     def complete(self, event: Event) -> Event:
         """Adds to an event what takes further requests: at least its reactions."""
@@ -1344,37 +1383,33 @@ class Host:
 
     def excerpt(self, path: str, deadline: float, step_began: float = 0) -> str:
         """The lines of a log that lead up to its error, found in constant memory; without an error, its last ones."""
-        before, after = 16 * MAX_LOG_CHARS, 2 * MAX_LOG_CHARS
-        marker, window, start, found = re.compile(re.escape(self.error_marker)), b"", 0, b""
-        for piece in self.http.stream(path, deadline):
-            start -= max(0, len(window) - before - after)
-            window = window[-(before + after) :] + piece
-            # An error too near the end of what has arrived is left for the next round, with what follows it.
-            for error in marker.finditer(window, max(0, start)):
-                found = window[max(0, error.start() - before) : error.start() + after]
-                cut = min(error.start(), before)
-                if logged_at(found[:cut]) >= step_began:  # An earlier step's error was tolerated.
-                    start = error.start()
-                    if len(found) - cut == after:
-                        return self.tidy(found, cut)
-                    break
-            else:
-                start = len(window) - 100
-        return self.tidy(found, cut) if found else self.tidy(window[-before:], before)
+        before, after = 16 * MAX_LOG_CHARS, 2 * MAX_LOG_CHARS  # Bytes around the error. Most of them may be noise.
+        window, searched, found = b"", 0, None
+        for piece in itertools.chain(self.http.stream(path, deadline), [b""]):
+            window += piece
+            ready = len(window) - (after if piece else 0)  # An error past here waits for what follows it to arrive.
+            at = window.find(self.error_marker, searched)
+            while 0 <= at < ready:
+                found = window[max(0, at - before) : at], window[at : at + after]
+                if logged_at(found[0]) >= step_began:  # Otherwise it is an earlier step's, and was tolerated.
+                    return self.tidy(*found)
+                at = window.find(self.error_marker, at + 1)
+            window = window[-(before + after) :]
+            searched = max(0, len(window) - after)
+        return self.tidy(*(found or (window, b"")))
 
-    def tidy(self, raw: bytes, error_at: int) -> str:
+    def tidy(self, lead: bytes, rest: bytes) -> str:
         """Keeps what precedes the error, the error's own line, and any errors that follow at once."""
-        lines = raw[error_at:].split(b"\n")
-        count = next((n for n, line in enumerate(lines) if self.error_marker not in line), len(lines))
 
         def clean(part: bytes) -> str:
             words = LOG_NOISE.sub("", re.sub(self.log_clutter, b"", part).decode(errors="replace"))
             return self.http.settings.redact(re.sub(r"\n+", "\n", printable(words.replace("\r", "\n"))))
 
-        error = clean(b"\n".join(lines[:count]))[: MAX_LOG_CHARS // 3]
-        whole = clean(raw[:error_at]) + error
-        kept = whole[-MAX_LOG_CHARS:]
-        return (re.sub(r"\A.{0,200}\n", "", kept) if kept != whole else kept).strip()
+        errors = itertools.takewhile(lambda line: self.error_marker in line, rest.split(b"\n"))
+        words = clean(lead) + clean(b"\n".join(errors))[: MAX_LOG_CHARS // 3]
+        if len(words) > MAX_LOG_CHARS:
+            words = re.sub(r"\A.{0,200}\n", "", words[-MAX_LOG_CHARS:])  # Less the line that the cut went through.
+        return words.strip()
 
 
 LOG_TIME = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?Z"
@@ -1427,17 +1462,16 @@ def make_event(kind: str, row: Json, author: Json, bot: bool, created: Json, bod
 def with_run(run: Check, jobs: Sequence[Check]) -> list[Check]:
     """A run's jobs, and the run itself if it says something that they do not."""
     states = {job.state for job in jobs}
-    nothing_ran = bool(jobs) and all(job.conclusion in ("skipped", "neutral") for job in jobs)
-    if run.state in states or run.state == SKIPPED:
-        return list(jobs)
-    if (run.state == CANCELLED and FAILED in states) or (run.state == PASSED and nothing_ran):
-        return list(jobs)
-    return [*jobs, run._replace(whole_run=True, disputed=RUNNING in states, workflow="")]
+    redundant = (
+        run.state in states
+        or run.state == SKIPPED
+        or (run.state == CANCELLED and FAILED in states)  # The failure is the news.
+        or (run.state == PASSED and bool(jobs) and all(job.conclusion in ("skipped", "neutral") for job in jobs))
+    )
+    return list(jobs) if redundant else [*jobs, run._replace(whole_run=True, disputed=RUNNING in states, workflow="")]
 
 
-# ======================================================================================================================
-# 7. GitHub: https://docs.github.com/en/rest
-# ======================================================================================================================
+# ==== 8. GitHub: https://docs.github.com/en/rest ======================================================================
 
 
 class GitHubRun(NamedTuple):
@@ -1476,8 +1510,8 @@ class GitHub(Host):
         "has_hooks": "mergeable",
         "dirty": "conflict",
         "unknown": "computing",
-        "unstable": "a merge would go through, but an optional check is running or has failed",
     }
+    UNSTABLE = "a merge would go through, but an optional check is running or has failed"
 
     @property
     def repo(self) -> str:
@@ -1500,7 +1534,8 @@ class GitHub(Host):
             "draft": draft,
             "updated_at": parse_time(pull["updated_at"]),
             "merge_state": merge_state,
-            "mergeability": "blocked" if draft and mergeability == "mergeable" else mergeability,
+            "mergeability": mergeability,
+            "merge_hint": self.UNSTABLE if merge_state == "unstable" else "",
             "merge_commit": text(pull.get("merge_commit_sha") or "") if merged else "",  # Until then, a trial merge.
         }
 
@@ -1531,18 +1566,17 @@ class GitHub(Host):
         return {"runs": [run.check for run in self.current(runs)], "conflict_stops_ci": self.conflict_stops_ci(runs)}
 
     def read_checks(self) -> Json:
-        reads = self.once(self.all_runs), self.once(self.check_runs), self.once(self.statuses)
-        rules = self.once(self.required_by_rules), self.once(self.required_by_protection)
-        for job in reads + rules:
-            job.join()
+        reads = self.all_runs, self.check_runs, self.statuses, self.required_by_rules, self.required_by_protection
+        for worker in [self.once(read) for read in reads]:  # All at once. Below, `once` only collects.
+            worker.join()
         note = ""
         try:
-            runs = reads[0].result()
+            runs = self.once(self.all_runs).result()
         except Refused:
             runs, note = [], "Workflow runs could not be seen (Actions: read), so jobs not yet queued may be missing."
         current = self.current(runs)
         try:
-            jobs = reads[1].result()
+            jobs = self.once(self.check_runs).result()
         except Refused as refusal:
             if note:
                 raise Failure("auth", f"Checks need the Actions: read or Checks: read permission. {refusal}") from None
@@ -1555,11 +1589,12 @@ class GitHub(Host):
             if each.suite in by_suite:
                 by_suite[each.suite].append(each)
             else:  # Another app's later check replaces its earlier one. Two Actions jobs may just share a name.
-                others[each.check.job or (each.check.app, each.check.name)] = each.check
+                others[each.check.job_path or (each.check.app, each.check.name)] = each.check
         checks = [check for run in current for check in with_run(run.check, self.attempt(run, by_suite[run.suite]))]
+        required = self.once(self.required_by_rules).result() + self.once(self.required_by_protection).result()
         return {
-            "checks": [*checks, *others.values(), *reads[2].result()],
-            "required": list(dict.fromkeys(rules[0].result() + rules[1].result())),
+            "checks": [*checks, *others.values(), *self.once(self.statuses).result()],
+            "required": list(dict.fromkeys(required)),
             "conflict_stops_ci": self.conflict_stops_ci(runs),
             "note": note,
         }
@@ -1601,8 +1636,9 @@ class GitHub(Host):
             check = self.check(f"run-{whole(row['id'])}-{attempt}", row, row.get("name") or file or "workflow")
             if check.conclusion == "action_required":
                 check = check._replace(state=BLOCKED, summary="awaits a maintainer's approval")
-            started = moment(row.get("run_started_at"))  # If it has not moved on yet, every job is an earlier one.
-            rerun_at = -math.inf if attempt == 1 else started if started > check.began else math.inf
+            rerun_at = moment(row.get("run_started_at")) if attempt > 1 else -NEVER
+            if attempt > 1 and rerun_at <= check.began:  # That is no re-run's time, so no ended job can be trusted yet.
+                rerun_at = NEVER
             trigger = whole(row["workflow_id"]), text(row["event"])
             suite = whole(row.get("check_suite_id", 0)) or -row["id"]  # Without one, no check run is known as its job.
             return GitHubRun(check._replace(workflow=file), row["id"], suite, trigger, rerun_at)
@@ -1616,7 +1652,7 @@ class GitHub(Host):
         check = check._replace(
             summary=check.summary or said[:MAX_LOG_CHARS],
             app=whole((row.get("app") or {}).get("id", 0)),
-            job=f"{self.repo}/actions/jobs/{row['id']}" if from_actions else "",
+            job_path=f"{self.repo}/actions/jobs/{row['id']}" if from_actions else "",
         )
         return GitHubJob(check, row["id"], suite, moment(row.get("completed_at"), check.began))
 
@@ -1665,15 +1701,15 @@ class GitHub(Host):
 
     def explain(self, check: Check, deadline: float, into: Json) -> None:
         def failed_step() -> float:
-            steps = self.http.get(check.job)["steps"]
+            steps = self.http.get(check.job_path)["steps"]
             step = next(step for step in steps if self.STATES.get(step["conclusion"]) in (FAILED, CANCELLED))
             into["step"] = text(step["name"])
             return moment(step.get("started_at"), 0)
 
-        job = Job(failed_step)
-        job.join((deadline - time.monotonic()) / 2)
-        step_began = 0 if job.is_alive() or job.error else job.result()
-        into.update(present(log=self.excerpt(f"{check.job}/logs", deadline, step_began)))
+        worker = Worker(failed_step)
+        worker.join((deadline - time.monotonic()) / 2)
+        step_began = 0 if worker.is_alive() or worker.error else worker.result()
+        into.update(present(log=self.excerpt(f"{check.job_path}/logs", deadline, step_began)))
 
     # -- Reviews and comments
 
@@ -1704,6 +1740,9 @@ class GitHub(Host):
         deciding = [stance for stance in sent if stance.state in ("approved", "changes_requested", "dismissed")]
         return {"stances": list({stance.author: stance for stance in deciding}.values())}
 
+    def comment(self, row: Json) -> Event:
+        return self.event("comment", row, row["created_at"])
+
     def inline_comment(self, row: Json) -> tuple[int, Event]:
         line, parent = row.get("line") or row.get("original_line"), row.get("in_reply_to_id")
         code = present(path=text(row["path"], 500), line=line and whole(line), side=text(row.get("side") or ""))
@@ -1720,9 +1759,7 @@ class GitHub(Host):
 
     def read_events(self) -> Json:
         issue, pull = f"issues/{self.target.number}", f"{self.repo}/pulls/{self.target.number}"
-        events = self.http.rows(
-            f"{self.repo}/{issue}/comments", lambda row: self.event("comment", row, row["created_at"])
-        )
+        events = self.http.rows(f"{self.repo}/{issue}/comments", self.comment)
         inline = self.http.rows(f"{pull}/comments", self.inline_comment)
         reviews = self.once(self.reviews).result()  # After the inline comments, so that it has the review of each.
         sent = {key: stance.review for key, stance in reviews.items() if stance and stance.review}
@@ -1744,9 +1781,7 @@ class GitHub(Host):
         return event._replace(reactions=())
 
 
-# ======================================================================================================================
-# 8. GitLab: https://docs.gitlab.com/api/rest/
-# ======================================================================================================================
+# ==== 9. GitLab: https://docs.gitlab.com/api/rest/ ====================================================================
 
 
 class GitLab(Host):
@@ -1771,6 +1806,7 @@ class GitLab(Host):
         **dict.fromkeys(("unchecked", "checking", "preparing", "approvals_syncing"), "computing"),
         "mergeable": "mergeable",
     }
+    UNCHECKED = "GitLab works it out when someone who may update the merge request looks at it"
 
     def __init__(self, target: Target, client: Client) -> None:
         super().__init__(target, client)
@@ -1796,7 +1832,8 @@ class GitLab(Host):
             "draft": draft,
             "updated_at": parse_time(pull["updated_at"]),
             "merge_state": merge_state,
-            "mergeability": "blocked" if draft and mergeability == "mergeable" else mergeability,
+            "mergeability": mergeability,
+            "merge_hint": self.UNCHECKED if merge_state == "unchecked" else "",
             "merge_commit": text(merge_commit) if state == "merged" else "",
         }
 
@@ -1829,7 +1866,8 @@ class GitLab(Host):
             if head in list(self.http.get(path, lasting=(404,), keep=DAY)["parent_ids"]):
                 return pipeline
             # A merge train may squash or rebase the head away. Then it must have started after the latest push.
-            for push in self.http.get(f"{self.path}/versions", lasting=(404,))[:1] if ref.endswith("/train") else ():
+            if ref.endswith("/train"):
+                push = self.http.get(f"{self.path}/versions", lasting=(404,))[0]
                 if push["head_commit_sha"] == head and parse_time(push["created_at"]) < moment(pipeline["created_at"]):
                     return pipeline
         return None
@@ -1863,7 +1901,7 @@ class GitLab(Host):
         elif row["status"] == "created" and run.state != RUNNING:  # It is behind a job that nobody has started.
             check = check._replace(state=BLOCKED if run.state == BLOCKED else SKIPPED, summary="follows a manual job")
         job = log_folder and f"{log_folder}/{row['id']}"
-        return check._replace(job=job, step=text(row.get("stage") or ""), workflow=run.name)
+        return check._replace(job_path=job, step=text(row.get("stage") or ""), workflow=run.name)
 
     def read_checks(self) -> Json:
         pipeline = self.once(self.pipeline).result()
@@ -1871,8 +1909,8 @@ class GitLab(Host):
             return self.read_runs()
         run, project, rows = self.run(pipeline), f"/projects/{whole(pipeline['project_id'])}", self.http.rows
         path = f"{project}/pipelines/{pipeline['id']}"
-        triggers = Job(rows, f"{path}/bridges", lambda row: self.job(row, run))
-        jobs = Job(rows, f"{path}/jobs", lambda row: self.job(row, run, f"{project}/jobs"))
+        triggers = Worker(rows, f"{path}/bridges", lambda row: self.job(row, run))
+        jobs = Worker(rows, f"{path}/jobs", lambda row: self.job(row, run, f"{project}/jobs"))
         path = f"{project}/repository/commits/{commit_id(pipeline['sha'])}/statuses?pipeline_id={pipeline['id']}"
         try:  # External statuses are listed only here, among the jobs, and only to someone who is signed in.
             statuses = rows(path, lambda row: (row.get("pipeline_id"), self.job(row, run)), lasting=(401, 403, 404))
@@ -1884,7 +1922,7 @@ class GitLab(Host):
         return {"checks": with_run(run, checks), "note": note}
 
     def explain(self, check: Check, deadline: float, into: Json) -> None:
-        into.update(present(log=self.excerpt(f"{check.job}/trace", deadline)))
+        into.update(present(log=self.excerpt(f"{check.job_path}/trace", deadline)))
 
     # -- Approvals and notes
 
@@ -1899,7 +1937,7 @@ class GitLab(Host):
         if login in self.user_ids:
             with suppress(Refused):
                 path = f"/users/{self.user_ids[login]}"
-                return self.http.get(path, lasting=(401, 403, 404), version="lasting").get("bot") is True
+                return self.http.get(path, lasting=(401, 403, 404), version="1").get("bot") is True
         return False
 
     def read_reviews(self) -> Json:
@@ -1918,13 +1956,11 @@ class GitLab(Host):
             kind, place = "review_comment", row.get("position") or {}
             side, age = ("LEFT", "old") if place.get("old_line") and not place.get("new_line") else ("RIGHT", "new")
             line = place.get(f"{age}_line")
-            code = present(
-                path=text(place.get(f"{age}_path") or "", 500), line=line and whole(line), side=line and side
-            )
+            path = text(place.get(f"{age}_path") or "", 500)
+            code = present(path=path, line=line and whole(line), side=line and side)
         url = f"{text(self.pull['web_url'], 500)}#note_{whole(row['id'])}"
-        event = make_event(
-            kind, row, self.login(row["author"]), False, row["created_at"], row["body"], url=url, code=code
-        )
+        author = self.login(row["author"])
+        event = make_event(kind, row, author, False, row["created_at"], row["body"], url=url, code=code)
         touched = parse_time(row["updated_at"])  # An emoji moves it, so it does not mean an edit.
         return event._replace(stamp=text(row["updated_at"]) if touched != event.at else "", stamp_at=touched)
 
@@ -1944,7 +1980,7 @@ class GitLab(Host):
         if event.stamp:
             with suppress(Refused):  # The note has just been deleted.
                 path = f"{self.path}/notes/{event.data['id'].partition(':')[2]}"
-                reactions = self.complete_all(self.emoji(path, in_reply_to=event.data["id"]), lambda _: False)
+                reactions = [self.complete(each) for each in self.emoji(path, in_reply_to=event.data["id"])]
         contents = [reaction.data.get("content", "") for reaction in reactions]
         counts = {content: contents.count(content) for content in sorted(set(contents))[:20]}
         data = {**event.data, "bot": self.is_bot(event.data["author"]), **present(reactions=counts)}
@@ -1954,9 +1990,7 @@ class GitLab(Host):
 
 HOSTS: dict[str, type[Host]] = {"github": GitHub, "gitlab": GitLab}
 
-# ======================================================================================================================
-# 9. Schedule: when a wait is polled next
-# ======================================================================================================================
+# ==== 10. Schedule: when a wait is polled next ========================================================================
 
 
 class Turn(NamedTuple):
@@ -1966,7 +2000,7 @@ class Turn(NamedTuple):
     delay: float = 0  # Until the engine thread polls.
     asked_delay: float = 0  # Until a call that asks about the wait polls.
     quiet: int = 0  # Polls in a row in which nothing changed.
-    trust: float = 0  # A poll later than this may end the wait, so it takes nothing from the cache unasked.
+    trust: float = 0  # Until a poll may end the wait. From then on, polls take nothing from the cache unasked.
     rationed: bool = False
     error: Json = None
     strikes: int = 0  # Polls in a row with that kind of error.
@@ -1999,18 +2033,17 @@ def next_turn(
         strikes = last.strikes + 1 if last.error and last.error["kind"] == result.kind else 1
         delay = result.retry_after if result.kind == "rate_limit" else max(result.retry_after, backoff(strikes - 1))
         turn = turn._replace(error=result.as_json(), strikes=strikes)
-        asked_delay, deadline = delay, life_left
+        asked_delay, longest = delay, life_left
     else:
         turn = turn._replace(quiet=0 if changed else last.quiet + 1, trust=min(result.ripens_in, 365 * DAY))
         delay = backoff(turn.quiet)
-        asked_delay = (
-            backoff(turn.quiet, 4 * settings.poll_min) if result.running or result.ripens_in < NEVER else delay
-        )
+        brisk = result.running or result.ripens_in < NEVER
+        asked_delay = backoff(turn.quiet, 4 * settings.poll_min) if brisk else delay
         ripe = max(result.ripens_in, 0 if result.confirming else ration)
-        deadline = min(max(ripe, settings.confirm), life_left if life_left > 0 else NEVER)
+        longest = min(max(ripe, settings.confirm), life_left if life_left > 0 else NEVER)
     if forgotten:
         delay = max(delay, 20 * settings.poll_max)
-    return turn._replace(delay=min(delay, deadline), asked_delay=min(asked_delay, deadline))
+    return turn._replace(delay=min(delay, longest), asked_delay=min(asked_delay, longest))
 
 
 def spacing(scarce: tuple[float, float] | None, cost: int) -> float:
@@ -2029,9 +2062,7 @@ def running_until(until: float, longest: float, now: float) -> bool:
     return now < until <= now + longest + 1
 
 
-# ======================================================================================================================
-# 10. Store: all the SQL
-# ======================================================================================================================
+# ==== 11. Store: all the SQL ==========================================================================================
 
 MAX_PENDING = 10_000
 KEEP_RESULTS = 30 * DAY
@@ -2067,7 +2098,7 @@ class Standing(NamedTuple):
     turn: Turn = Turn()
     claimed: float = 0  # Until then, somebody is polling it.
     watched: float = 0  # Until then, somebody is awaiting it.
-    asked: float = 0
+    asked: float = 0  # When a call last asked about it, give or take a minute.
     alarms: Sequence[Json] = ()  # The results, each with an error, that completed its earlier tasks.
 
 
@@ -2191,6 +2222,11 @@ class Store:
         if db.execute(query, (time.time(), replaced)).fetchone()[0] >= MAX_PENDING:
             raise invalid(f"{MAX_PENDING:,} waits are pending, the limit. End some with wait_list and wait_cancel.")
 
+    def ready(self, replaced: str) -> None:
+        """Fails before any request is spent, if a new wait could not be stored."""
+        with self.transaction() as db:
+            self.check_room(db, replaced)
+
     def add(self, draft: Wait, after: str, has_reading: bool) -> tuple[Wait, bool]:
         """Stores a new wait in place of the one that it follows, and claims it if the caller's reading is of use."""
         with self.transaction(write=True) as db:
@@ -2226,9 +2262,8 @@ class Store:
     def ledger(self, chain: str) -> dict[str, Entry]:
         def entry(row: sqlite3.Row) -> Entry:
             told = row["told_at_step"] is not None
-            data, unlisted = (
-                column and json.loads(column) for column in (None if told else row["data"], row["unlisted"])
-            )
+            data = None if told else row["data"] and json.loads(row["data"])
+            unlisted = row["unlisted"] and json.loads(row["unlisted"])
             return Entry(data, row["at"], row["body_digest"], row["stamp"], unlisted, told)
 
         with self.transaction() as db:
@@ -2269,18 +2304,21 @@ class Store:
                 return []
             if lead.turn.time_left(lead.turn.delay if by_engine else lead.turn.asked_delay, now) > 0:
                 return []
-            account, parts, others = self.account_key(lead.wait), parts_needed(lead.wait), {}
+            account = self.account_key(lead.wait)
             rows = db.execute(
                 "SELECT id, parts, due, watched, turn FROM waits JOIN turns ON wait = id AND account = ?"
                 " WHERE target = ? AND status = 'pending' AND claimed = 0 AND id != ?",
                 (account, lead.wait.request.target.key, wait_id),
             )
-            for row in () if lead.claimed else rows:  # After a poll that hung or died, each wait tries alone.
-                if row["due"] <= now or not json.loads(row["turn"]).get("error"):
-                    others[row["id"]] = set(row["parts"].split())
-                    if running_until(row["watched"], WATCH_SECS, now) or (by_engine and row["due"] <= now):
-                        parts |= others[row["id"]]
-            ids = [wait_id, *(other for other, needs in others.items() if needs <= parts)]
+            others = [row for row in rows if row["due"] <= now or not json.loads(row["turn"]).get("error")]
+            if lead.claimed:  # The last poll hung or died, perhaps over another wait's part.
+                others = []
+            # Waits that somebody is waiting for decide what is fetched. Any other that needs no more rides along.
+            parts = parts_needed(lead.wait)
+            for row in others:
+                if running_until(row["watched"], WATCH_SECS, now) or (by_engine and row["due"] <= now):
+                    parts.update(row["parts"].split())
+            ids = [wait_id, *(row["id"] for row in others if parts.issuperset(row["parts"].split()))]
             self.set_lease(db, "claimed", ids, account, now + self.lease)
             return ids
 
@@ -2365,9 +2403,7 @@ class AccountStore:
         self.wind("spent", lambda left: left + seconds)
 
 
-# ======================================================================================================================
-# 11. Engine: claim, read, judge, record
-# ======================================================================================================================
+# ==== 12. Engine: claim, read, judge, record ==========================================================================
 # Polls run on threads of their own, and calls watch the database. So a hung request holds no call past its timeout,
 # and a call wakes in the same way whether the poll was its own, the engine thread's or another process's.
 
@@ -2437,9 +2473,8 @@ class Engine:
     def poll(self, wait_id: str, deadline: float, by_engine: bool = False) -> int:
         """Polls a wait and those that share its poll, if it is due. Gives the number of requests sent."""
         try:
-            standings = [
-                each for each in self.store.standings(self.store.claim(wait_id, by_engine)) if each.wait.pending
-            ]
+            claimed = self.store.standings(self.store.claim(wait_id, by_engine))
+            standings = [standing for standing in claimed if standing.wait.pending]
             if not standings:
                 return 0
             reading = self.read(standings)
@@ -2449,13 +2484,13 @@ class Engine:
             with self.lock:
                 self.polling.remove(wait_id)
 
-    def launch(self, wait_id: str, deadline: float = NEVER, by_engine: bool = False) -> Job[int] | None:
+    def launch(self, wait_id: str, deadline: float = NEVER, by_engine: bool = False) -> Worker[int] | None:
         with self.lock:
             if self.polling.count(wait_id) >= 2:  # One may have hung. More would only pile up.
                 return None
-            job = Job(self.poll, wait_id, deadline, by_engine)
+            worker = Worker(self.poll, wait_id, deadline, by_engine)
             self.polling.append(wait_id)
-            return job
+            return worker
 
     def read(self, standings: Sequence[Standing], baseline: bool = False) -> Reading:
         waits = [standing.wait for standing in standings]
@@ -2484,7 +2519,7 @@ class Engine:
         """Judges and records, a few waits at a time so that the database is never locked for long."""
         jitter = random.uniform(0.75, 1)  # One draw, so that waits which share a poll stay in step.
         deadline = min(deadline, time.monotonic() + LOG_SECS)
-        logs: dict[str, tuple[Job[None], Json]] = {}
+        logs: dict[str, tuple[Worker[None], Json]] = {}
         for first in range(0, len(standings), 20):
             time.sleep(0.01 if first else 0)  # SQLite's lock has no queue: leave others a gap.
             polled = []
@@ -2495,7 +2530,7 @@ class Engine:
             self.wake(wait.id for wait, _, _ in polled)
 
     def verdict(
-        self, wait: Wait, reading: Reading, logs: dict[str, tuple[Job[None], Json]], deadline: float
+        self, wait: Wait, reading: Reading, logs: dict[str, tuple[Worker[None], Json]], deadline: float
     ) -> Verdict:
         """Judges a wait, and adds to a final result what the logs have given by the deadline."""
         assert reading.snapshot
@@ -2503,13 +2538,13 @@ class Engine:
         verdict = judge(wait, reading.snapshot, ledger, self.settings, reading.baseline)
         if verdict.outcome.status != "pending" and verdict.failed:
             for check in verdict.failed[:3]:
-                if check.job and check.id not in logs:
+                if check.job_path and check.id not in logs:
                     found: Json = {}
-                    logs[check.id] = Job(reading.host.explain, check, deadline, found), found
+                    logs[check.id] = Worker(reading.host.explain, check, deadline, found), found
             for check, shown in zip(verdict.failed[:3], verdict.outcome.details["checks"]["failed"]):
                 if check.id in logs:
-                    job, found = logs[check.id]
-                    job.join(max(0, deadline - time.monotonic()))
+                    worker, found = logs[check.id]
+                    worker.join(max(0, deadline - time.monotonic()))
                     shown.update(found)
         return verdict
 
@@ -2545,13 +2580,12 @@ class Engine:
     def start(self, request: Request, previous: Wait | None, call: Call, limit: float) -> str:
         """Reads before it stores, so that a refusal leaves nothing behind and does not cancel the previous wait."""
         after = previous.id if previous else ""
-        with self.store.transaction() as db:
-            self.store.check_room(db, after)
+        self.store.ready(after)
         draft = begin("w_" + os.urandom(12).hex(), request, call.began, previous)
-        job = Job(self.read, [Standing(draft)], not previous and "since" not in request.filters)
-        while job.is_alive() and call.time_left(limit) > 0:
-            job.join(min(TICK, call.time_left(limit)))
-        reading = None if job.is_alive() else job.result()
+        worker = Worker(self.read, [Standing(draft)], not previous and not request.since)
+        while worker.is_alive() and call.time_left(limit) > 0:
+            worker.join(min(TICK, call.time_left(limit)))
+        reading = None if worker.is_alive() else worker.result()
         failure = reading and reading.failure(draft)
         if failure and failure.kind in (*DENIALS, "storage"):
             raise failure
@@ -2567,8 +2601,11 @@ class Engine:
         self.wake([wait_id])
 
     def follow(self, ids: Sequence[str], call: Call, limit: float, watch: bool) -> Iterator[list[Standing] | Failure]:
-        """Keeps these waits polled, and yields how they stand, or why the database cannot say, until time is up."""
-        jobs: dict[str, Job[int] | None] = {}
+        """Keeps these waits polled until time is up, or the caller has seen enough and stops iterating.
+
+        It yields how they stand after each change, or else why the database cannot say, and then tries again.
+        """
+        workers: dict[str, Worker[int] | None] = {}
         with self.lock:
             self.following[call] = ids
         try:
@@ -2582,7 +2619,7 @@ class Engine:
                     if call.time_left(limit) > 0 and not self.closing.is_set():
                         ours = [each for each in standings if self.serves(each.wait.request.target)]
                         self.attend(ours, watch, patience)
-                        pause = min([pause] + [self.nudge(each, jobs, call.clock + limit - TICK) for each in ours])
+                        pause = min([pause] + [self.nudge(each, workers, call.clock + limit - TICK) for each in ours])
                 except Failure as failure:
                     yield failure
                 if call.time_left(limit) <= 0 or self.closing.is_set():
@@ -2593,54 +2630,58 @@ class Engine:
                 del self.following[call]
 
     def attend(self, standings: Sequence[Standing], watch: bool, patience: float) -> None:
+        """Lets other pollers know that these waits are asked about, or watched. A watch is renewed at half-time."""
         now = time.time()
         if watch and not all(running_until(each.watched - WATCH_SECS / 2, WATCH_SECS, now) for each in standings):
             self.store.attend([each.wait for each in standings], now + WATCH_SECS, patience)
         elif any(abs(now - each.asked) > 60 for each in standings):
             self.store.attend([each.wait for each in standings], 0, patience)
 
-    def nudge(self, standing: Standing, jobs: dict[str, Job[int] | None], deadline: float) -> float:
+    def nudge(self, standing: Standing, workers: dict[str, Worker[int] | None], deadline: float) -> float:
         """Starts a poll if one is due, and raises what went wrong with the last. Gives the time to the next."""
-        job, now = jobs.get(standing.wait.id), time.time()
-        if job and not job.is_alive():
-            del jobs[standing.wait.id]
-            job.result()
+        worker, now = workers.get(standing.wait.id), time.time()
+        if worker and not worker.is_alive():
+            del workers[standing.wait.id]
+            worker.result()
         left = standing.turn.time_left(standing.turn.asked_delay, now)
         if left <= 0 and not running_until(standing.claimed, self.store.lease, now):
-            jobs[standing.wait.id] = self.launch(standing.wait.id, deadline) or job
+            workers[standing.wait.id] = self.launch(standing.wait.id, deadline) or worker
         return left if left > 0 else TICK
 
     def run(self) -> None:
         """The background thread: it clears out old data and, if the engine is on, polls whatever is due."""
-        slot = self.settings.poll_min / 5  # What one request costs of the engine's budget.
-        queues: dict[str, list[str]] = {provider: [] for provider in self.settings.accounts}
-        pause = TICK
+        queues: dict[Account, list[str]] = {account: [] for account in self.settings.accounts.values()}
+        pause = TICK if self.settings.engine else HOUR
+        while not self.closing.wait(pause):
+            self.store.sweep()
+            if self.settings.engine and os.path.exists(self.store.path):
+                with suppress(Failure):
+                    pause = min(1, *(self.step(account, queue) for account, queue in queues.items()))
 
-        def poll_and_pay(job: Job[int], shared: AccountStore) -> None:
+    def step(self, account: Account, queue: list[str]) -> float:
+        """Starts the next poll that is due, if the budget allows. Gives the time to the next step."""
+        slot = self.settings.poll_min / 5  # What one request costs of the budget.
+        shared = AccountStore(self.store, account)
+
+        def pay(poll: Worker[int]) -> None:
             try:
-                shared.spend(slot * max(0, job.result() - 1))
+                shared.spend(slot * max(0, poll.result() - 1))
             except Exception as fault:  # Nobody is waiting for this poll, so only the host's log can hear of it.
                 os.write(2, self.settings.redact(f"dumbwaiter: a background poll failed: {fault!r}\n").encode())
 
-        while not self.closing.wait(pause if self.settings.engine else HOUR):
-            self.store.sweep()
-            pause = min(1, self.settings.poll_min)
-            for provider, queue in queues.items() if self.settings.engine and os.path.exists(self.store.path) else ():
-                shared = AccountStore(self.store, self.settings.accounts[provider])
-                with suppress(Failure):
-                    queue += [] if queue else self.store.due(self.settings.accounts[provider], 10)
-                    if queue and len(self.polling) < 16:
-                        debt = shared.in_debt_for()
-                        job = None if debt else self.launch(queue.pop(0), by_engine=True)
-                        if job:
-                            shared.spend(slot)
-                            Job(poll_and_pay, job, shared)
-                        pause = min(pause, debt or slot)
+        if not queue:
+            queue += self.store.due(account, 10)
+        if not queue or len(self.polling) >= 16:
+            return self.settings.poll_min
+        debt = shared.in_debt_for()
+        poll = None if debt else self.launch(queue.pop(0), by_engine=True)
+        if poll:
+            shared.spend(slot)  # One request now, and the rest once their number is known.
+            Worker(pay, poll)
+        return debt or slot
 
 
-# ======================================================================================================================
-# 12. Arguments: what people and models type becomes a Request
-# ======================================================================================================================
+# ==== 13. Arguments: what people and models type becomes a Request ====================================================
 # Each argument is described once. Its row yields the validation, the JSON Schema and the command-line flag.
 
 MAX_NAMES = 100
@@ -2653,7 +2694,7 @@ class Argument(NamedTuple):
     help: str = ""
 
 
-def shown(value: Json) -> str:
+def echoed(value: Json) -> str:
     return listed([json.dumps(value)[:100]])
 
 
@@ -2747,13 +2788,13 @@ def parse_arguments(table: Mapping[str, Argument], given: Json, inside: str = ""
         key = typed.strip().lower()
         if key not in table:
             if inside:
-                raise invalid(f"{inside} has no key {shown(typed)}. Its keys are {', '.join(table)}.")
+                raise invalid(f"{inside} has no key {echoed(typed)}. Its keys are {', '.join(table)}.")
         elif value is not None and not (isinstance(value, str) and not value.strip()):
             try:
                 parsed[key] = table[key].parse(value)
             except ValueError as expected:
                 raise invalid(
-                    f"{inside + '.' if inside else ''}{key} must be {expected}; got {shown(value)}."
+                    f"{inside + '.' if inside else ''}{key} must be {expected}; got {echoed(value)}."
                 ) from None
     return parsed
 
@@ -2805,13 +2846,21 @@ START = {
     "any_of": Argument(as_conditions, STRINGS, "Several conditions, in place of condition"),
     "filters": Argument(as_filters, schema_of(FILTERS)),
     "after": Argument(
-        as_id, STRING, "An earlier wait_id: inherit its arguments, and wake only for what it did not report"
+        as_id, STRING, "An earlier wait_id: inherit its pull request, conditions and filters; wake only for news"
     ),
     "await": Argument(as_flag, FLAG, "Block until the wait ends, as wait_await does"),
     "timeout_secs": TIMEOUT,
     "expires_in_secs": Argument(as_seconds, NUMBER, "Give up after this long; default 7 days"),
 }
 SELECTOR_HINT = 'Give selector as {"url": "https://github.com/acme/widgets/pull/42"}, or as {"owner", "repo", "pr"}.'
+
+
+def strays(given: Json) -> dict[str, Json]:
+    """Arguments of wait_start that are at the wrong level. To ignore them would be to answer another question."""
+    misplaced = [key for key in given if key.strip().lower() in FILTERS]
+    if misplaced:
+        raise invalid(f"{misplaced[0]} is a filter: put it inside filters, whose keys are {', '.join(FILTERS)}.")
+    return parse_arguments({"sha": SELECTOR["sha"]}, given)
 
 
 def locate(reference: str, provider: str | None, settings: Settings) -> tuple[str, str, int]:
@@ -2822,7 +2871,9 @@ def locate(reference: str, provider: str | None, settings: Settings) -> tuple[st
         implied = next(name for name, host in HOSTS.items() if host.mark == short[2])
         return provider if provider and short[2] == "#" else implied, short[1], int(short[3])
     url = reference if "://" in reference else "https://" + reference
-    for name, host in HOSTS.items() if origin(url) else ():
+    if not origin(url):
+        raise invalid(f"The selector is no URL or reference. {SELECTOR_HINT}")
+    for name, host in HOSTS.items():
         account, link = settings.accounts[name], urlsplit(url)
         api = urlsplit(account.api)
         root = re.sub(r"/api/v\d+$", "", api.path)  # An instance may live under a path.
@@ -2852,16 +2903,17 @@ def make_target(selector: Json, provider: str | None, settings: Settings) -> Tar
     if not project or not number:
         raise invalid(f"The selector needs a repository and a number from 1 up. {SELECTOR_HINT}")
     if not re.fullmatch(host.project_pattern, project[:256], re.ASCII) or re.search(r"(^|/)\.\.?(/|$)|.{256}", project):
-        raise invalid(f"{shown(project)} is not an owner and repository on {provider}. {SELECTOR_HINT}")
+        raise invalid(f"{echoed(project)} is not an owner and repository on {provider}. {SELECTOR_HINT}")
     return Target(provider, settings.accounts[provider].api, project, number, f"{project}{host.mark}{number}")
 
 
 def make_request(arguments: Json, previous: Request | None, settings: Settings) -> Request:
-    """What wait_start asks for. Whatever it leaves out comes from the previous wait of the chain."""
-    selector, provider = arguments.get("selector", {}), arguments.get("provider")
+    """What wait_start asks for. The pull request, conditions and filters default to the previous wait's."""
+    selector = {**present(sha=arguments.get("sha")), **arguments.get("selector", {})}
+    provider = arguments.get("provider")
     if previous and not set(selector) - {"sha"}:
         selector = {**selector, "repo": previous.target.project, "pr": previous.target.number}
-    if not selector:
+    if not set(selector) - {"sha"}:
         raise invalid(f"selector is missing. {SELECTOR_HINT}")
     target = make_target(selector, provider or (previous.target.provider if previous else None), settings)
     if previous and target.key != previous.target.key:
@@ -2879,11 +2931,7 @@ def make_request(arguments: Json, previous: Request | None, settings: Settings) 
     return Request(target, conditions, filters, selector.get("sha", ""), arguments.get("expires_in_secs", 7 * DAY))
 
 
-# ======================================================================================================================
-# 13. Results: a wait becomes the JSON that an agent reads
-# ======================================================================================================================
-
-MAX_RESULT_CHARS = 11_800  # Hosts cut a text of 12,000.
+# ==== 14. Results: a wait becomes the JSON that an agent reads ========================================================
 
 NEXT = {  # By reason, matched condition or status. {again} is the call that continues the chain.
     "pending": "Call {resume} to block until it ends.",
@@ -2918,7 +2966,7 @@ class Answer(NamedTuple):
     task: Standing | None = None  # The wait that a detached await leaves running.
 
 
-def advice(wait: Wait, situation: str = "", ids: Sequence[str] = ()) -> str:
+def next_step(wait: Wait, situation: str = "", ids: Sequence[str] = ()) -> str:
     """The result's `next`. Of several things that happened, the one that most needs work decides."""
     outcome = wait.outcome
     happened = {situation} if situation else {outcome.reason, outcome.status, *outcome.matched}
@@ -2942,7 +2990,7 @@ def advice(wait: Wait, situation: str = "", ids: Sequence[str] = ()) -> str:
 
 
 def first_do(task: str, then: str) -> str:
-    return f"{task}; then {then[0].lower()}{then[1:]}"
+    return f"{task}; then {lowered(then)}"
 
 
 def describe(standing: Standing, settings: Settings, situation: str = "", ids: Sequence[str] = ()) -> Json:
@@ -2951,20 +2999,20 @@ def describe(standing: Standing, settings: Settings, situation: str = "", ids: S
     outcome, target = wait.outcome, wait.request.target
     account, summary, error = settings.accounts[target.provider], outcome.summary, turn.error
     if wait.pending and account.api != target.api:
-        summary = f"{summary[:-1]}; only a server whose {account.api_variable} is {target.api} polls it."
+        summary = f"{summary}; only a server whose {account.api_variable} is {target.api} polls it"
     elif error:
-        summary = f"{summary[:-1]}; the last poll failed ({error['kind']})."
+        summary = f"{summary}; the last poll failed ({error['kind']})"
         if error["kind"] not in DENIALS:
             error = {**error, "retry_after_secs": math.ceil(max(0, turn.time_left(turn.asked_delay, now)))}
     elif turn.rationed:
         why = "the quota is nearly spent" if account.token else f"{account.token_variable} is not set"
-        summary = f"{summary[:-1]}; {why}, so polls are spaced {turn.asked_delay:.0f} s apart to make the quota last."
+        summary = f"{summary}; {why}, so polls are spaced {turn.asked_delay:.0f} s apart to make the quota last"
     result = present(
         wait_id=wait.id,
         status="timeout" if situation == "resumable" else outcome.status,
         resumable=situation == "resumable" or None,
-        summary=summary,
-        next=advice(wait, "denied" if error and error["kind"] in DENIALS else situation, ids),
+        summary=summary + ".",
+        next=next_step(wait, "denied" if error and error["kind"] in DENIALS else situation, ids),
         conditions=wait.request.conditions,
         filters=wait.request.filters,
         matched=outcome.matched,
@@ -3018,9 +3066,7 @@ def headline(event: Json) -> str:
     return " ".join(printable(f"{kind}{' edited' * ('edited' in event)} by {event['author']}{place}").split())
 
 
-# ======================================================================================================================
-# 14. Tools: the five tools, and the text that teaches them
-# ======================================================================================================================
+# ==== 15. Tools: the five tools, and the text that teaches them =======================================================
 
 INSTRUCTIONS = """\
 To wait for CI, a review, a comment or a merge on a GitHub or GitLab pull request, use these tools, not sleep loops.
@@ -3081,9 +3127,9 @@ class Tools:
         try:
             given = json.loads(self.settings.redact(json.dumps(given)))  # A token pasted by mistake goes no further.
             arguments = parse_arguments(TOOLS[name].arguments, given)
-            for key in FILTERS.keys() & map(str.lower, given) if name == "wait_start" else ():
-                raise invalid(f"{key} is a filter: put it inside filters, whose keys are {', '.join(FILTERS)}.")
-            if "wait_id" in TOOLS[name].arguments and not (arguments.get("wait_id") or arguments.get("wait_ids")):
+            if name == "wait_start":
+                arguments.update(strays(given))
+            elif name != "wait_list" and not (arguments.get("wait_id") or arguments.get("wait_ids")):
                 raise invalid("wait_id is missing. Give the one that wait_start returned; wait_list finds it again.")
             self.engine.store.sweep()
             return TOOLS[name].run(self, arguments, call)
@@ -3247,9 +3293,62 @@ TOOLS = {
 }
 
 
-# ======================================================================================================================
-# 15. MCP: JSON-RPC on stdio, and the Tasks extension (https://modelcontextprotocol.io/specification)
-# ======================================================================================================================
+# ==== 16. Tasks: a wait, as MCP's Tasks extension sees it =============================================================
+# A task is a view of its wait. A confirmed refusal must wake the agent, so it completes the task while the wait stays
+# pending. A completed task never reopens: hence the number in a task's id, and the wait's list of alarms.
+
+
+class Task:
+    def __init__(self, tools: Tools, standing: Standing, number: int) -> None:
+        self.tools, self.standing, self.number = tools, standing, number
+
+    @classmethod
+    def find(cls, tools: Tools, task_id: str) -> Task | None:
+        found = re.fullmatch(r"(\w{1,64})\.([0-9]{1,9})", task_id, re.ASCII)
+        if not found:
+            return None
+        number, standings = int(found[2]), tools.engine.store.standings([found[1]])
+        return cls(tools, standings[0], number) if standings and number <= len(standings[0].alarms) else None
+
+    @property
+    def alarmed(self) -> bool:
+        return self.number < len(self.standing.alarms)
+
+    def cancel(self) -> None:
+        if not self.alarmed:
+            self.tools.engine.cancel(self.standing.wait.id)
+
+    def refresh(self, call: Call) -> None:
+        wait_id, store = self.standing.wait.id, self.tools.engine.store
+        if not self.alarmed:
+            self.standing = self.tools.current(wait_id, call, LOG_SECS + 2, watch=True)[0] or self.standing
+        alarms = self.standing.alarms
+        if not self.alarmed and is_denied(self.standing.turn, since=alarms[-1][0] if alarms else 0):
+            store.raise_alarm(wait_id, alarms, (time.time(), answer(self.standing, self.tools.settings).result))
+            self.standing = store.standings([wait_id])[0]  # Another process's alarm may have come first.
+
+    def view(self) -> tuple[Json, Answer]:
+        """The task's fields, and the result that it has if it is completed."""
+        wait, settings = self.standing.wait, self.tools.settings
+        if self.alarmed:
+            updated, result = self.standing.alarms[self.number]
+            given, status = Answer(result), "completed"
+        else:
+            updated, given = max(wait.outcome.at, self.standing.turn.at), answer(self.standing, settings)
+            status = {"pending": "working", "cancelled": "cancelled"}.get(wait.outcome.status, "completed")
+        fields = {
+            "taskId": f"{wait.id}.{self.number}",
+            "status": status,
+            "statusMessage": given.result.get("error", {}).get("message") or given.result["summary"],
+            "createdAt": format_time(wait.created),
+            "lastUpdatedAt": format_time(updated),
+            "ttlMs": int((wait.request.lifetime + KEEP_RESULTS) * 1000),
+            "pollIntervalMs": math.ceil(min(settings.poll_min, WATCH_SECS / 2) * 1000),
+        }
+        return fields, given
+
+
+# ==== 17. MCP: JSON-RPC on stdio (https://modelcontextprotocol.io/specification) ======================================
 
 MAX_MESSAGE_BYTES = 1 << 20
 HANDSHAKE_REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")  # These open with `initialize`.
@@ -3257,6 +3356,7 @@ STATELESS_REVISION = "2026-07-28"  # Each of its requests says what the client c
 REVISIONS = (STATELESS_REVISION, *reversed(HANDSHAKE_REVISIONS))
 META = "io.modelcontextprotocol/"
 TASKS = META + "tasks"
+TASK_METHODS = ("tasks/get", "tasks/update", "tasks/cancel")
 SERVER_INFO = {"name": "dumbwaiter", "version": __version__}
 CACHEABLE = {"ttlMs": HOUR * 1000, "cacheScope": "public"}
 
@@ -3267,15 +3367,15 @@ MISSING_CAPABILITY, UNSUPPORTED_REVISION = -32021, -32022
 class ProtocolError(Exception):
     def __init__(self, code: int, message: str, **data: Json) -> None:
         super().__init__(message)
-        self.error = present(code=code, message=message, data=data)
+        self.code, self.data = code, data
 
 
 class Exchange(Call):
     """One request, from its arrival to its reply."""
 
-    def __init__(self, request_id: Json) -> None:
+    def __init__(self, message: Json) -> None:
         super().__init__()
-        self.id = request_id
+        self.message, self.id = message, message["id"] if is_id(message.get("id")) else None
         self.reply: Json = None
         self.answer = Answer({})  # What the reply delivers.
 
@@ -3305,16 +3405,14 @@ class Server:
             "ping": lambda params, exchange: {},
             "tools/list": self.list_tools,
             "tools/call": self.call_tool,
-            "tasks/get": self.get_task,
-            "tasks/update": self.update_task,
-            "tasks/cancel": self.cancel_task,
+            **{name: functools.partial(self.task_request, name) for name in TASK_METHODS},
         }
 
     # -- Framing
 
     def serve(self, stdin: io.BufferedIOBase) -> None:
         """Reads until the host closes stdin or sends a signal. Pending waits stay in the database."""
-        Job(self.tools.engine.run)
+        Worker(self.tools.engine.run)
         with suppress(KeyboardInterrupt):
             for line in iter(lambda: stdin.readline(MAX_MESSAGE_BYTES + 1), b""):
                 if len(line) > MAX_MESSAGE_BYTES and not line.endswith(b"\n"):
@@ -3335,36 +3433,42 @@ class Server:
             return True
         return False
 
-    def error(self, request_id: Json, error: Json) -> Json:
+    def error(self, request_id: Json, code: int, message: str, data: Json = None) -> Json:
         """With no id to answer, JSON-RPC says null, and MCP since 2025-11-25 says to leave it out."""
-        omit = request_id is None and self.revision >= "2025-11-25"
-        return {"jsonrpc": "2.0", **({} if omit else {"id": request_id}), "error": error}
+        named = {} if request_id is None and self.revision >= "2025-11-25" else {"id": request_id}
+        return {"jsonrpc": "2.0", **named, "error": present(code=code, message=message, data=data)}
 
     def refuse(self, code: int, message: str) -> None:
-        self.send(self.error(None, ProtocolError(code, message).error))
+        self.send(self.error(None, code, message))
 
     def receive(self, line: bytes) -> None:
         try:
             frame = json.loads(line.decode("utf-8-sig"), parse_constant=int)  # Which refuses NaN, as JSON does.
         except (ValueError, RecursionError):
             return self.refuse(PARSE_ERROR, "That line is not JSON in UTF-8.")
-        batch = isinstance(frame, list)
-        if batch and not (0 < len(frame) <= 100 and self.revision == "2025-03-26"):
-            return self.refuse(INVALID_REQUEST, "A batch needs revision 2025-03-26, and from 1 to 100 messages.")
-        accepted = [each for each in map(self.accept, frame if batch else [frame]) if each]
-        if any(slow for _, slow in accepted):
-            try:
-                Job(self.finish, accepted, batch)
-                return None
-            except RuntimeError:
-                for exchange, _ in accepted:
-                    exchange.reply = self.error(
-                        exchange.id, ProtocolError(INTERNAL_ERROR, "Too many calls at once.").error
-                    )
-        return self.finish([(exchange, None) for exchange, _ in accepted], batch)
+        if isinstance(frame, list):
+            return self.receive_batch(frame)
+        exchange = self.accept(frame)
+        if exchange and exchange.message.get("method") in ("tools/call", *TASK_METHODS):
+            self.in_background(lambda: self.handle(exchange), [exchange], batch=False)
+        elif exchange:  # It cannot block, and what follows may depend on it.
+            self.handle(exchange)
+            self.deliver([exchange], batch=False)
+        return None
 
-    def accept(self, message: Json) -> tuple[Exchange, Callable[[], None] | None] | None:
-        """Deals with a message in its turn. What may block is handed back, to run on another thread."""
+    def receive_batch(self, frames: Sequence[Json]) -> None:
+        def handle_all() -> None:
+            for worker in [Worker(self.handle, exchange) for exchange in exchanges]:
+                worker.join()
+
+        if self.revision == "2025-03-26" and 0 < len(frames) <= 100:
+            exchanges = [exchange for exchange in map(self.accept, frames) if exchange]
+            self.in_background(handle_all, exchanges, batch=True)
+        else:
+            self.refuse(INVALID_REQUEST, "A batch needs revision 2025-03-26, and from 1 to 100 messages.")
+
+    def accept(self, message: Json) -> Exchange | None:
+        """Opens an exchange for anything that needs a reply. Of notifications, only a cancellation matters."""
         message = message if isinstance(message, dict) else {}
         method = message.get("method")
         if method is None and ("result" in message or "error" in message):
@@ -3375,54 +3479,59 @@ class Server:
                 if is_id(cancelled) and exchange.id == cancelled:
                     exchange.cancel()
             return None
-        exchange = Exchange(message["id"] if is_id(message.get("id")) else None)
+        exchange = Exchange(message)
+        exchange.reply = self.error(exchange.id, INTERNAL_ERROR, "Too many calls at once.")  # If it gets no thread.
         self.open.add(exchange)
-        if isinstance(method, str) and method.startswith(("tools/call", "tasks/")):
-            return exchange, lambda: self.handle(message, exchange)
-        self.handle(message, exchange)
-        return exchange, None
+        return exchange
 
-    def finish(self, accepted: Sequence[tuple[Exchange, Callable[[], None] | None]], batch: bool) -> None:
-        try:
-            work = [slow for _, slow in accepted if slow]
-            others = [Job(slow) for slow in work[1:]]
-            for step in work[:1] + [job.result for job in others]:
-                step()
-            live = [exchange for exchange, _ in accepted if not exchange.cancelled]
-            # The chain hears of a result just before the client does, so the client's next call cannot outrun it.
-            delivered = [] if self.tools.engine.closing.is_set() else [exchange.answer for exchange in live]
-            for given in delivered:
-                self.tools.report(given)
-            if live and not self.send([exchange.reply for exchange in live] if batch else live[0].reply):
-                for given in delivered:
-                    self.tools.report(given, undo=True)
-        finally:
-            self.open.difference_update(exchange for exchange, _ in accepted)
+    def in_background(self, work: Callable[[], None], exchanges: Sequence[Exchange], batch: bool) -> None:
+        def work_and_deliver() -> None:
+            try:
+                work()
+            finally:
+                self.deliver(exchanges, batch)
 
-    def handle(self, message: Json, exchange: Exchange) -> None:
         try:
-            method, params = message.get("method"), member(message, "params")
-            if message.get("jsonrpc") != "2.0" or exchange.id is None or not isinstance(method, str):
-                raise ProtocolError(
-                    INVALID_REQUEST, 'A request needs "jsonrpc": "2.0", a method, and a string or integer id.'
-                )
-            if method not in self.methods:
-                raise ProtocolError(METHOD_NOT_FOUND, f"The methods are {', '.join(self.methods)}.")
-            if not isinstance(message.get("params"), (dict, type(None))):
-                raise ProtocolError(INVALID_PARAMS, "params must be an object.")
-            stateless = self.negotiate(method, member(params, "_meta"), exchange)
-            result = self.methods[method](params, exchange)
-            if stateless:
-                cacheable = CACHEABLE if method in ("server/discover", "tools/list") else {}
-                result = {"resultType": "complete", **result, **cacheable, "_meta": {META + "serverInfo": SERVER_INFO}}
-            exchange.reply = {"jsonrpc": "2.0", "id": exchange.id, "result": result}
+            Worker(work_and_deliver)
+        except RuntimeError:
+            self.deliver(exchanges, batch)
+
+    def deliver(self, exchanges: Sequence[Exchange], batch: bool) -> None:
+        """A result is reported just before it is written, so that the client's next call cannot outrun that."""
+        live = [exchange for exchange in exchanges if not exchange.cancelled]
+        answers = [] if self.tools.engine.closing.is_set() else [exchange.answer for exchange in live]
+        for given in answers:
+            self.tools.report(given)
+        if live and not self.send([exchange.reply for exchange in live] if batch else live[0].reply):
+            for given in answers:
+                self.tools.report(given, undo=True)
+        self.open.difference_update(exchanges)
+
+    def handle(self, exchange: Exchange) -> None:
+        try:
+            exchange.reply = {"jsonrpc": "2.0", "id": exchange.id, "result": self.dispatch(exchange.message, exchange)}
         except ProtocolError as refusal:
-            exchange.reply = self.error(exchange.id, refusal.error)
+            exchange.reply = self.error(exchange.id, refusal.code, str(refusal), refusal.data)
         except Exception as fault:  # Whatever it was, the request is answered and the server lives.
-            said = self.tools.settings.redact(f"{type(fault).__name__}: {fault}")[:1000]
-            exchange.reply = self.error(exchange.id, ProtocolError(INTERNAL_ERROR, said).error)
+            said = self.tools.settings.redact(f"{type(fault).__name__}: {fault}")
+            exchange.reply = self.error(exchange.id, INTERNAL_ERROR, said[:1000])
 
     # -- The protocol
+
+    def dispatch(self, message: Json, exchange: Exchange) -> Json:
+        method, params = message.get("method"), member(message, "params")
+        if message.get("jsonrpc") != "2.0" or exchange.id is None or not isinstance(method, str):
+            raise ProtocolError(INVALID_REQUEST, 'A request needs "jsonrpc": "2.0", a method, and a valid id.')
+        if method not in self.methods:
+            raise ProtocolError(METHOD_NOT_FOUND, f"The methods are {', '.join(self.methods)}.")
+        if not isinstance(message.get("params"), (dict, type(None))):
+            raise ProtocolError(INVALID_PARAMS, "params must be an object.")
+        stateless = self.negotiate(method, member(params, "_meta"), exchange)
+        result = self.methods[method](params, exchange)
+        if not stateless:
+            return result
+        cacheable = CACHEABLE if method in ("server/discover", "tools/list") else {}
+        return {"resultType": "complete", **result, **cacheable, "_meta": {META + "serverInfo": SERVER_INFO}}
 
     def negotiate(self, method: str, meta: Json, exchange: Exchange) -> bool:
         """Whether a request is of the stateless revision. Notes on the exchange whether its client has tasks."""
@@ -3478,69 +3587,29 @@ class Server:
         arguments = {} if params.get("arguments") is None else params["arguments"]
         exchange.answer = given = self.tools.call(name.replace(".", "_"), arguments, exchange)
         if given.task:
-            return {"resultType": "task", **self.task(given.task, len(given.task.alarms), exchange)}
+            return {"resultType": "task", **Task(self.tools, given.task, len(given.task.alarms)).view()[0]}
         return tool_result(given)
 
-    # -- Tasks
-    # A task is a view of its wait. A confirmed refusal must wake the agent, so it completes the task while the wait
-    # stays pending. A completed task never reopens: hence the counter in a task's id, and the wait's list of alarms.
-
-    def task(self, standing: Standing, number: int, exchange: Exchange) -> Json:
-        wait, settings = standing.wait, self.tools.settings
-        if number < len(standing.alarms):
-            updated, result = standing.alarms[number]
-            given, status = Answer(result), "completed"
-        else:
-            updated, given = max(wait.outcome.at, standing.turn.at), answer(standing, settings)
-            status = {"pending": "working", "cancelled": "cancelled"}.get(wait.outcome.status, "completed")
-        task = {
-            "taskId": f"{wait.id}.{number}",
-            "status": status,
-            "statusMessage": given.result.get("error", {}).get("message") or given.result["summary"],
-            "createdAt": format_time(wait.created),
-            "lastUpdatedAt": format_time(updated),
-            "ttlMs": int((wait.request.lifetime + KEEP_RESULTS) * 1000),
-            "pollIntervalMs": math.ceil(min(settings.poll_min, WATCH_SECS / 2) * 1000),
-        }
-        if status != "completed":
-            return task
-        exchange.answer = given
-        return {**task, "result": {"resultType": "complete", **tool_result(given)}}
-
-    def find_task(self, params: Json, exchange: Exchange) -> tuple[Standing, int]:
+    def task_request(self, method: str, params: Json, exchange: Exchange) -> Json:
         if not exchange.detach:
             needed: Json = {"extensions": {TASKS: {}}}
             raise ProtocolError(MISSING_CAPABILITY, "Declare the Tasks extension.", requiredCapabilities=needed)
-        found = re.fullmatch(r"(\w{1,64})\.([0-9]{1,9})", str(params.get("taskId")), re.ASCII)
-        for standing in self.tools.engine.store.standings([found[1]]) if found else ():
-            if found and int(found[2]) <= len(standing.alarms):
-                return standing, int(found[2])
-        raise ProtocolError(INVALID_PARAMS, "There is no such task.")
-
-    def get_task(self, params: Json, exchange: Exchange) -> Json:
-        standing, number = self.find_task(params, exchange)
-        if number == len(standing.alarms):
-            standing = self.tools.current(standing.wait.id, exchange, LOG_SECS + 2, watch=True)[0] or standing
-        if number == len(standing.alarms) and is_denied(standing.turn, standing.alarms[-1][0] if number else 0):
-            alarm = time.time(), answer(standing, self.tools.settings).result
-            self.tools.engine.store.raise_alarm(standing.wait.id, standing.alarms, alarm)
-            standing, _ = self.find_task(params, exchange)
-        return self.task(standing, number, exchange)
-
-    def update_task(self, params: Json, exchange: Exchange) -> Json:
-        self.find_task(params, exchange)  # No task asks for input, so there is nothing to take.
-        return {}
-
-    def cancel_task(self, params: Json, exchange: Exchange) -> Json:
-        standing, number = self.find_task(params, exchange)
-        if number == len(standing.alarms):
-            self.tools.engine.cancel(standing.wait.id)
-        return {}
+        task = Task.find(self.tools, str(params.get("taskId")))
+        if not task:
+            raise ProtocolError(INVALID_PARAMS, "There is no such task.")
+        if method == "tasks/cancel":
+            task.cancel()
+        if method != "tasks/get":  # No task asks for input, so tasks/update has nothing to take.
+            return {}
+        task.refresh(exchange)
+        fields, given = task.view()
+        if fields["status"] != "completed":
+            return fields
+        exchange.answer = given
+        return {**fields, "result": {"resultType": "complete", **tool_result(given)}}
 
 
-# ======================================================================================================================
-# 16. Command line: the same tools, from a shell
-# ======================================================================================================================
+# ==== 18. Command line: the same tools, from a shell ==================================================================
 
 EXIT_STATUSES = {"satisfied": 0, "failed": 1, "cancelled": 1, "unknown": 2, "pending": 124, "timeout": 124}
 EPILOG = (
@@ -3671,11 +3740,11 @@ def run_command(options: Any, settings: Settings) -> int:
     call = Call(line.show)
     signal.signal(signal.SIGINT, lambda *_: call.cancel())
     signal.signal(signal.SIGTERM, lambda *_: call.cancel())
-    job = Job(tools.call, *tool_call(options), call)
-    while job.is_alive():
-        job.join(TICK)
-        line.draw(done=not job.is_alive())
-    given = job.result()
+    worker = Worker(tools.call, *tool_call(options), call)
+    while worker.is_alive():
+        worker.join(TICK)
+        line.draw(done=not worker.is_alive())
+    given = worker.result()
     if options.json:
         print(json.dumps(given.result), flush=True)
     else:

@@ -49,9 +49,7 @@ import dumbwaiter_mcp as dw
 TOKENS = {"github": "ghp_dummy0123456789abcdef", "gitlab": "glpat-dummy0123456789"}
 RUNNING = None  # The result of a job that has none yet.
 
-# ======================================================================================================================
-# 1. Pull requests: the state behind the fake, and the things that happen to it
-# ======================================================================================================================
+# ==== 1. Pull requests: the state behind the fake, and the things that happen to it ===================================
 
 
 class Pull:
@@ -147,9 +145,7 @@ def run_result(run):
     return next(each for each in ("manual", "failure", "cancelled", "success", "skipped") if each in results)
 
 
-# ======================================================================================================================
-# 2. The fake: that state as each host's API shows it, over HTTP
-# ======================================================================================================================
+# ==== 2. The fake: that state as each host's API shows it, over HTTP ==================================================
 
 
 def reply(status, body=None, **headers):
@@ -677,9 +673,7 @@ def listen(handler, tls=None):
     return server
 
 
-# ======================================================================================================================
-# 3. Timelines: CI histories that mislead waiters, each with its right answer
-# ======================================================================================================================
+# ==== 3. Timelines: CI histories that mislead waiters, each with its right answer =====================================
 # Each sets the scene, and yields the seconds that pass between its steps. The wait starts at the first yield.
 
 TIMELINES = []
@@ -814,9 +808,7 @@ def one_poll_gets_a_502(pull, fake):
     pull.finish(job)
 
 
-# ======================================================================================================================
-# 4. Drivers: the server as a process, and its tools in this one
-# ======================================================================================================================
+# ==== 4. Drivers: the server as a process, and its tools in this one ==================================================
 
 PATIENCE = 30  # How long a test waits for something that should come at once.
 QUICK = {"poll_min_secs": 0.05, "poll_max_secs": 0.2, "settle_secs": 0.2}
@@ -1012,9 +1004,7 @@ class Story(unittest.TestCase):
             return db.execute(statement, parameters).fetchall()
 
 
-# ======================================================================================================================
-# 5. Behaviour: one set of stories for both hosts, then what is particular to each
-# ======================================================================================================================
+# ==== 5. Behaviour: one set of stories for both hosts, then what is particular to each ================================
 
 
 class ChecksOnAnyHost:
@@ -1384,6 +1374,15 @@ class EventsOnAnyHost:
             keen = self.pending(self.start(after=keen))
         self.pull.react(comment)
         self.assertEqual(self.bodies(self.poll(keen)), ["eyes"])
+
+    def test_no_edit_displaces_another(self):
+        comments = [self.pull.comment("draft") for _ in range(2)]
+        wait = self.start("comment_received", include_edits=True)
+        for round_, edited in enumerate([comments, comments[:1], comments[1:], comments]):
+            for comment in edited:
+                self.pull.edit(comment, f"round {round_}")
+            self.assertEqual(self.bodies(self.poll(wait)), [f"round {round_}"] * len(edited))
+            wait = self.start(after=wait)
 
     def test_timestamps_stand_in_when_the_first_poll_fails(self):
         self.fake.skew = -300
@@ -1927,13 +1926,11 @@ class GitLabTest(OnAnyHost, Story):
         self.assertEqual(self.bodies(self.poll(wait)), ["tada"])
 
 
-# ======================================================================================================================
-# 6. Simulations: seeded histories whose truth is known
-# ======================================================================================================================
+# ==== 6. Simulations: seeded histories whose truth is known ===========================================================
 
 
 class Inline:
-    """A Job that runs at once, for speed."""
+    """A Worker that runs at once, for speed."""
 
     def __init__(self, work, *arguments):
         self.value = work(*arguments)
@@ -2039,7 +2036,7 @@ class History:
 
 class SimulationTest(Story):
     def test_no_false_green_and_no_missed_red_in_2000_ci_histories(self):
-        self.patch(mock.patch.object(dw, "Job", Inline))
+        self.patch(mock.patch.object(dw, "Worker", Inline))
         settings, epoch, tally = self.tools.settings, 1_700_000_000, []
         request = dw.make_request({"selector": {"url": self.selector}, "any_of": ["checks_succeeded"]}, None, settings)
         world = Record(now=epoch)
@@ -2121,9 +2118,7 @@ class SimulationTest(Story):
             self.assertEqual(dw.matches(pattern, name), bool(expected), (pattern, name))
 
 
-# ======================================================================================================================
-# 7. Interfaces: settings, arguments, results, MCP, tasks, the command line
-# ======================================================================================================================
+# ==== 7. Interfaces: settings, arguments, results, MCP, tasks, the command line =======================================
 
 
 class SettingsTest(unittest.TestCase):
@@ -2193,6 +2188,12 @@ class ArgumentsTest(Story):
         result = self.call("wait_start", selector=self.selector, wait_for_previous=True, **liberties)
         self.assertEqual(result["matched"], ["pr_merged", "pr_closed"])
         self.assertEqual(self.call("wait_status", wait_id=f" {result['wait_id'].upper()} "), result)
+
+    def test_a_sha_beside_the_selector_is_not_ignored(self):
+        self.pull.job("test", "failure")
+        self.pending(
+            self.call("wait_start", selector=self.selector, condition="checks_failed", sha="abcdef1"), "not abc"
+        )
 
     def test_a_bad_argument_says_how_to_correct_it(self):
         other = self.call(
@@ -2504,9 +2505,7 @@ class CommandLineTest(Story):
         self.pending(self.call("wait_status", wait_id=out.split()[-1]))
 
 
-# ======================================================================================================================
-# 8. Promises: faults, quota, storage, clocks, processes
-# ======================================================================================================================
+# ==== 8. Promises: faults, quota, storage, clocks, processes ==========================================================
 
 
 def mutate(chance, value):
@@ -2853,7 +2852,7 @@ class QuotaTest(Story):
             self.start("comment_received")
         self.clock.passed += 3700
         self.fake.requests.clear()
-        dw.Job(self.tools.engine.run)
+        dw.Worker(self.tools.engine.run)
         self.eventually(lambda: self.sql("SELECT count(*) FROM turns WHERE due - at > 599") == [(8,)])
         times = [request.at for request in self.fake.requests]
         self.assertEqual(len(times), 40)
@@ -2903,7 +2902,7 @@ class StorageTest(Story):
             self.assertEqual((result["wait_id"], result["error"]["kind"]), (wait["wait_id"], "storage"))
             self.assertEqual(self.poll(wait)["error"]["kind"], "storage")
             self.refused("readonly")
-            job = dw.Job(self.tools.call, "wait_await", {"wait_id": wait["wait_id"]}, dw.Call())
+            job = dw.Worker(self.tools.call, "wait_await", {"wait_id": wait["wait_id"]}, dw.Call())
             job.join(0.1)
         self.assertNotIn("error", self.expect(job.result().result, "satisfied"))
 
@@ -3062,9 +3061,7 @@ class ProcessesTest(Story):
         self.assertEqual(self.sql("PRAGMA integrity_check"), [("ok",)])
 
 
-# ======================================================================================================================
-# 9. Demo
-# ======================================================================================================================
+# ==== 9. Demo =========================================================================================================
 
 
 def demo():
