@@ -1025,6 +1025,11 @@ class ChecksOnAnyHost:
         wait = self.pending(self.poll(self.start("checks_succeeded"), 20))
         self.pull.updated = self.fake.now()
         self.expect(self.poll(wait, 12), "satisfied")
+        job = self.pull.job("slow")
+        wait = self.pending(self.poll(self.start("checks_succeeded"), 60))
+        self.pull.finish(job)
+        self.pull.updated = self.fake.now()
+        self.expect(self.poll(self.poll(wait, 5), 1), "satisfied")
 
     def test_settling_counts_from_the_oldest_check(self):
         job = self.pull.job("build")
@@ -1164,6 +1169,33 @@ class ChecksOnAnyHost:
         wait = self.start("checks_succeeded")
         self.expect(self.poll(self.pending(wait), 1), "failed", "checks_failed")
 
+    def test_a_push_during_a_slow_read_raises_doubt(self):
+        self.restart(poll_min_secs=0.01)
+        self.pull.job("test", "failure")
+        self.fake.fail("/status", lambda handler: time.sleep(0.55), times=1)
+        wait = self.pending(self.start("checks_failed"))
+        self.fake.fail("/status", lambda handler: time.sleep(0.55) or (self.pull.push() and None), times=1)
+        self.pending(self.poll(wait, 1), "still shows")
+
+    def test_the_grace_for_doubt_starts_again_with_each_push(self):
+        self.pull.push(landed=False)
+        wait = self.start("checks_succeeded")
+        self.pull.push(landed=False)
+        self.pending(self.poll(wait, 200))
+
+    def test_the_way_on_from_a_mismatch_keeps_the_sha(self):
+        result = self.outcome(self.start("checks_succeeded", sha="abcdef1"))
+        arguments = json.loads(re.search(r"wait_start (\{.*\})", result["next"])[1])
+        self.pending(self.call("wait_start", **{**arguments, "await": False}), "not abcdef1")
+
+    def test_a_named_check_that_is_missing_blocks_green(self):
+        self.pull.job("test", "success")
+        self.expect(self.outcome(self.start("checks_succeeded", checks=["test", "x"])), "failed", "checks_blocked")
+
+    def test_checks_completed_on_a_cancelled_check_needs_a_second_poll(self):
+        self.pull.job("test", "cancelled").at -= 60
+        self.expect(self.poll(self.pending(self.start("checks_completed")), 1), "satisfied")
+
     def test_the_head_is_read_again_after_the_discussion(self):
         self.pull.job("test", "failure")
         self.fake.fail("comments|notes", lambda handler: self.pull.push() and None, times=1)
@@ -1266,6 +1298,22 @@ class StateOnAnyHost:
         wait = self.start("checks_succeeded", expires_in_secs=60)
         self.pull.finish(job)
         self.expect(self.poll(self.poll(wait, 600), 1), "satisfied")
+
+    def test_a_poll_that_failed_is_not_the_last(self):
+        lucky, unlucky = self.start("head_changed", expires_in_secs=5), self.start("pr_approved", expires_in_secs=5)
+        self.pull.push()
+        for response in reply(401), reply(502), reply(429, Retry_After=5):
+            self.fake.fail("", response, times=1)
+            self.expect(self.poll(lucky), "pending")
+        self.expect(self.poll(lucky), "satisfied")
+        self.fake.fail("", reply(502))
+        self.assertEqual([self.poll(unlucky)["status"] for _ in range(5)], ["pending"] * 4 + ["timeout"])
+        self.expect(self.poll(unlucky), "timeout", "expired", "unreadable")
+
+    def test_a_closed_pull_request_is_not_to_be_worked_on(self):
+        self.pull.review("APPROVED")
+        self.pull.state = "closed"
+        self.assertIn("stop waiting", self.expect(self.start("pr_approved"), "satisfied")["next"])
 
     def test_a_refusal_at_the_start_stores_nothing_and_names_the_token(self):
         variable = f"{self.provider.upper()}_TOKEN"
@@ -1425,7 +1473,8 @@ class ChainsOnAnyHost:
         self.assertEqual((self.bodies(second), second["filters"]), (["two"], {"author_denylist": ["bob"]}))
         third = self.pending(self.start(after=second))
         self.assertEqual(self.bodies(self.start(after=third, author_denylist=[])), ["denied"])
-        self.expect(self.poll(third), "cancelled", says="Replaced")
+        replaced = self.expect(self.poll(third), "cancelled", says="Replaced")
+        self.assertIn(self.call("wait_list")["waits"][0]["wait_id"], replaced["next"])
 
     def test_unread_results_and_pages_carry_over(self):
         for number in range(9):
@@ -1468,6 +1517,20 @@ class ChainsOnAnyHost:
         wait = self.pending(self.start("checks_failed", after=done))
         self.pull.job("late", "failure")
         self.assertEqual(self.failed(self.poll(wait)), ["late", "unit"])
+
+    def test_a_second_failure_between_two_polls_completes_the_checks_again(self):
+        self.pull.job("unit", "failure")
+        wait = self.pending(self.start(after=self.outcome(self.start("checks_completed"))), "already reported")
+        self.pull.job("late", "failure")
+        self.expect(self.outcome(wait), "satisfied", says="late")
+
+    def test_a_check_that_recovers_and_fails_again_is_a_new_failure(self):
+        job = self.pull.job("unit", "failure")
+        wait = self.start(after=self.start("checks_failed"))
+        self.pull.finish(job, RUNNING)
+        self.pending(self.poll(wait))
+        self.pull.finish(job, "failure")
+        self.expect(self.poll(wait), "satisfied")
 
     def test_a_red_stays_reported_under_other_filters_and_conditions(self):
         self.pull.job("unit", "failure")
@@ -1695,6 +1758,62 @@ class GitHubTest(OnAnyHost, Story):
         self.fake.fail("check-runs", reply(403), times=1)
         self.expect(self.outcome(self.start("checks_succeeded")), "failed", "checks_failed")
 
+    def test_one_refusal_where_there_was_an_answer_is_not_taken_to_last(self):
+        wait = self.start("pr_mergeable")
+        self.fake.fail("git/ref", reply(404), times=1)
+        self.poll(wait)
+        self.pull.merge_state = "clean"
+        self.pull.push(landed=False)
+        self.pending(self.poll(wait), "still shows")
+
+    def test_a_named_run_that_awaits_approval_blocks_green(self):
+        self.pull.check("cla", "success")
+        self.pull.run(result="action_required")
+        self.expect(self.outcome(self.start("checks_succeeded", checks=["c*"])), "failed", "checks_blocked")
+
+    def test_a_run_cancelled_after_an_ignored_failure_adds_nothing(self):
+        self.pull.check("cla", "success")
+        self.pull.job("flaky", "failure", self.pull.run(result="cancelled"))
+        self.expect(self.outcome(self.start("checks_succeeded", ignore_checks=["flaky"])), "satisfied")
+
+    def test_a_reported_run_that_a_skipped_one_hid_for_a_while_is_not_new(self):
+        self.pull.job("test", "success")
+        wait = self.start(after=self.start("workflow_completed"))
+        later = self.pull.run()
+        self.pending(self.poll(wait))
+        later.result = "skipped"
+        self.pending(self.poll(wait))
+
+    def test_reviews_past_the_last_page_that_was_read_carry_over(self):
+        for number in range(5):
+            self.pull.review("CHANGES_REQUESTED", f"user{number}", f"{number}" * 3900)
+        results = [self.start("changes_requested")]
+        for _ in range(3):
+            results.append(self.start(after=results[-1]))
+        self.assertEqual(
+            [[body[0] for body in self.bodies(each)] for each in results], [["0", "1"], ["2", "3"], ["4"], []]
+        )
+
+    def test_a_re_run_with_no_start_time_of_its_own_trusts_no_old_job(self):
+        job = self.pull.job("test")
+        self.clock.passed += 60
+        self.pull.finish(job, "failure")
+        self.pull.rerun(job.run)
+        job.run.started = job.run.at
+        self.pending(self.start("checks_succeeded"))
+
+    def test_with_runs_refused_one_build_does_not_hide_another(self):
+        self.pull.job("build", "failure", self.pull.run("Backend"))
+        self.pull.job("build", "success", self.pull.run("Frontend"))
+        self.fake.fail("actions/runs", reply(403))
+        self.expect(self.start("checks_failed"), "satisfied")
+
+    def test_checks_that_are_not_enforced_are_not_required(self):
+        self.pull.job("test", "success")
+        required = {"enforcement_level": "off", "contexts": ["deploy"]}
+        self.fake.fail("widgets/branches", reply(200, {"protection": {"required_status_checks": required}}))
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+
     def test_a_refused_later_page_fails_the_poll(self):
         self.pull.job("test", "success")
         for number in range(101):
@@ -1815,10 +1934,7 @@ class GitLabTest(OnAnyHost, Story):
             f"{self.fake.url}/gitlab/group/sub/project/-/merge_requests/7/diffs?x=1#note_2",
             {"owner": "group/sub", "repo": "project", "pr": "!7"},
         ]:
-            provider = "GitLab" if isinstance(selector, dict) else None
-            self.expect(
-                self.call("wait_start", selector=selector, provider=provider, condition="pr_merged"), "satisfied"
-            )
+            self.expect(self.call("wait_start", selector=selector, condition="pr_merged"), "satisfied")
 
     def test_an_old_pipeline_that_is_still_attached_is_not_green(self):
         run = self.pull.job("test", "success").run
@@ -1885,6 +2001,16 @@ class GitLabTest(OnAnyHost, Story):
         self.pull.job("flaky", "failure", optional=True)
         self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
 
+    def test_a_successful_pipeline_is_green_whatever_is_left_unstarted(self):
+        self.pull.job("test", "success", self.pull.run(result="success"))
+        self.pull.job("deploy", "manual")
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+
+    def test_statuses_of_another_pipeline_do_not_count(self):
+        self.pull.job("test", "success")
+        self.fake.fail("/statuses", reply(200, [{"id": 1, "name": "old", "status": "failed", "pipeline_id": 1}]))
+        self.expect(self.outcome(self.start("checks_succeeded")), "satisfied")
+
     def test_a_pipeline_that_failed_with_no_jobs(self):
         self.pull.run(result="failure", yaml_errors="jobs config should contain at least one visible job")
         self.assertIn("visible job", self.start("checks_failed")["checks"]["failed"][0]["log"])
@@ -1944,6 +2070,8 @@ class Inline:
 
 class Direct:
     """A Client that asks the fake without HTTP, for speed."""
+
+    settings = dw.read_settings({})
 
     def __init__(self, fake):
         self.fake, self.headers, self.clocks = fake, {}, (fake.now(), int(fake.now()))
@@ -2175,6 +2303,8 @@ class ArgumentsTest(Story):
     def test_times_as_people_type_them(self):
         for typed in "2025-01-02", "20250102", "2025-01-02 00:00", "2025-01-02t00:00:00,0z", "2025-01-01T18:30-0530":
             self.assertEqual(dw.parse_time(typed), 1735776000, typed)
+        for typed in "2025-01", "2025-001", "2025-W01-3", "2024-12-31T24:00:00":
+            self.assertEqual(dw.parse_time(typed), 1735776000 - dw.DAY, typed)
 
     def test_other_liberties(self):
         self.pull.merge()
@@ -2465,7 +2595,7 @@ class CommandLineTest(Story):
             "wait", self.selector, "--ignore-checks", "unit", "checks_completed", "--json", status=0
         )
         self.assertEqual(json.loads(out)["filters"], {"ignore_checks": ["unit"]})
-        self.assertRegex(err, r"\AWaiting on [^\r\x1b]*\n\Z")
+        self.assertRegex(err, r"\Aw_\w+: Waiting on [^\r\x1b]*\n\Z")
 
     def test_timing_out_resuming_and_chaining(self):
         out, _ = self.run_command("wait", self.selector, "comment_received", "--timeout", "0.1", "--json", status=124)
@@ -2765,7 +2895,7 @@ class QuotaTest(Story):
         self.pull.job("test")
         self.pull.react(self.pull.comment("old"))
         self.fake.fail("/branches/|check-runs", reply(403))
-        wait = self.start(*dw.CONDITIONS)
+        wait = self.poll(self.start(*dw.CONDITIONS), 61)  # By now each refusal has been seen twice.
         requests = self.requests_of(lambda: [self.pending(self.poll(wait)) for _ in range(5)])
         self.assertEqual((len(requests) > 25, [request.url for request in requests if request.charged]), (True, []))
 
@@ -2821,6 +2951,25 @@ class QuotaTest(Story):
         self.assertGreater(len(self.fake.requests), 35)
         self.pull.finish(job)
         self.expect(self.poll(self.poll(wait, 900), 1), "satisfied")
+
+    def test_several_pull_requests_share_a_scarce_quota(self):
+        self.restart(GITHUB_TOKEN="")
+        self.fake.quota = self.fake.remaining = 60
+        waits = []
+        for number in range(4):
+            self.pull = self.fake.open_pull(number=number + 1)
+            self.pull.job("test")
+            waits.append(self.start("checks_succeeded"))
+        for _ in range(29):
+            for wait in waits:
+                self.pending(self.poll(wait, 30))
+
+    def test_a_long_discussion_shares_no_poll_with_a_wait_that_does_not_need_it(self):
+        self.restart(poll_min_secs=0.01)
+        self.fake.fail("comments", lambda handler: time.sleep(1.05), times=1)
+        checks, talk = self.start("checks_succeeded"), self.start("comment_received")
+        self.sql("UPDATE turns SET watched = ? WHERE wait = ?", self.clock.time() + 9, talk["wait_id"])
+        self.assertEqual([r.url for r in self.requests_of(lambda: self.poll(checks, 1)) if "comments" in r.url], [])
 
     def test_a_nearly_spent_quota_is_rationed(self):
         self.fake.remaining = 37
@@ -2906,6 +3055,14 @@ class StorageTest(Story):
             job.join(0.1)
         self.assertNotIn("error", self.expect(job.result().result, "satisfied"))
 
+    def test_a_result_is_not_held_back_by_a_lock_and_is_reported_once_it_lifts(self):
+        self.pull.comment("hello")
+        wait, server = self.start("comment_received", since="2020-01-01", read=False), self.spawn()
+        with contextlib.closing(sqlite3.connect(self.db)) as db:
+            db.execute("BEGIN IMMEDIATE")
+            self.expect(server.call("wait_await", wait_id=wait["wait_id"]), "satisfied")
+        self.eventually(lambda: self.sql("SELECT reported FROM waits") == [(1,)])
+
     def test_a_full_disk(self):
         wait, connect = self.start("comment_received"), sqlite3.connect
 
@@ -2933,7 +3090,7 @@ class StorageTest(Story):
     def test_the_stored_format_is_version_1(self):
         """Stored JSON holds these fields. To change one is to change the format, which takes a migration."""
         fields = [kind._fields for kind in (dw.Target, dw.Request, dw.Memory, dw.Outcome, dw.Turn, dw.Reply)]
-        self.assertEqual((dw.SCHEMA_VERSION, dw.digest(dw.SCHEMA.split(), fields)), (1, "4e949169a69d85913c5d77a7"))
+        self.assertEqual((dw.SCHEMA_VERSION, dw.digest(dw.SCHEMA.split(), fields)), (1, "2341b1c3c1cdac032b2a83fe"))
 
 
 class ClockTest(Story):
@@ -3087,7 +3244,7 @@ def demo():
                     message = server.inbox.get(timeout=PATIENCE)
                     if "method" in message and message["params"]["message"] != said:
                         said = message["params"]["message"]
-                        print("   progress:", said.partition("\n")[0], flush=True)
+                        print("   progress:", re.sub(r"^w_\w+: |\n.*", "", said), flush=True)
                         if scene:
                             time.sleep(0.7)
                             what, happen = scene.pop(0)
