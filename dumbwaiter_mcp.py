@@ -116,8 +116,7 @@ def format_time(moment: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
 
 
-def dump(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def digest(*values: Json) -> str:
@@ -128,7 +127,7 @@ def text(value: Json, limit: int = 200) -> str:
     """A string from outside, capped, and rid of the lone surrogates that JSON allows and UTF-8 does not."""
     if not isinstance(value, str):
         raise TypeError("not a string")
-    return value[:limit].encode(errors="replace").decode()
+    return value[:limit] if value.isascii() else value[:limit].encode(errors="replace").decode()
 
 
 def printable(words: str) -> str:
@@ -148,7 +147,7 @@ def lowered(sentence: str) -> str:
 
 def present(**fields: Json) -> dict[str, Json]:
     """The fields that have something to say."""
-    return {key: value for key, value in fields.items() if value not in (None, "", [], {}, ())}
+    return {key: value for key, value in fields.items() if value or value == 0}
 
 
 class Worker(threading.Thread, Generic[T]):
@@ -1471,7 +1470,7 @@ def moment(stamp: Json, default: float = math.inf) -> float:
 
 
 def make_event(kind: str, row: Json, author: Json, bot: bool, created: Json, body: Json = None, **more: Json) -> Event:
-    data = present(id=f"{kind}:{whole(row['id'])}", kind=kind, author=text(author or "ghost"), bot=bot)
+    data: Json = {"id": f"{kind}:{whole(row['id'])}", "kind": kind, "author": text(author or "ghost"), "bot": bot}
     data.update(present(created_at=text(created), body=text(body or "", MAX_BODY_CHARS), **more))
     shrink(data, MAX_EVENT_CHARS)
     if len(data.get("body", "")) < len(body or ""):
@@ -1735,7 +1734,7 @@ class GitHub(Host):
 
     def event(self, kind: str, row: Json, created: Json, **more: Json) -> Event:
         user, counts = row["user"] or {}, row.get("reactions") or {}
-        counts = {text(key, 20): whole(n) for key, n in counts.items() if key not in ("url", "total_count") and n}
+        counts = {text(key, 20): whole(n) for key, n in counts.items() if n and key not in ("url", "total_count")}
         more.update(association=text(row.get("author_association") or ""), url=text(row.get("html_url") or "", 500))
         bot, counts = user.get("type") == "Bot", dict(sorted(counts.items())[:20])
         event = make_event(kind, row, user.get("login"), bot, created, row.get("body"), reactions=counts, **more)
@@ -2235,6 +2234,8 @@ class Store:
             self.end(db, wait_id)
 
     def check_room(self, db: sqlite3.Connection, replaced: str) -> None:
+        if db.execute("SELECT coalesce(max(rowid), 0) FROM waits").fetchone()[0] < MAX_PENDING:
+            return  # Which spares counting them.
         query = "SELECT count(*) FROM waits WHERE status = 'pending' AND expires > ?"
         query += " AND rowid IS NOT (SELECT rowid FROM waits WHERE id = ?)"
         if db.execute(query, (time.time(), replaced)).fetchone()[0] >= MAX_PENDING:

@@ -3,7 +3,7 @@
     .ci/cache/venv/bin/python .ci/bench.py PATH_TO_GH [MEASURE ...]
 
 Run .ci/run first, for the SDK. `gh` is on conda-forge. Linux only, as root: it moves itself into a network namespace
-that has only loopback. It takes about ten minutes, and exits with 1 if a target is missed.
+that has only loopback. It takes about a quarter of an hour, and exits with 1 if a target is missed.
 """
 
 import json
@@ -267,7 +267,6 @@ def growth():
     def comments(fake, server, count):
         for _ in range(count):
             fake.pull.comment("x" * 200)
-        fake.page = lambda url, pages={}, page=fake.page: pages.get(url) or pages.setdefault(url, page(url))
         assert server.result(start(server, "comment_received", filters={"since": "2020-01-01"}))["event_count"] == count
 
     def chain(fake, server, count):
@@ -288,7 +287,8 @@ def growth():
             return processor_time(), peak_mib(server), os.path.getsize(f"{fake.folder}/waits.sqlite")
 
     for work, count in (waits, 1000), (comments, 500), (chain, 20):
-        ratios = [large / small for small, large in zip(measure(work, count), measure(work, 10 * count))]
+        pairs = [zip(measure(work, count), measure(work, 10 * count)) for _ in range(3)]
+        ratios = [statistics.median(large / small for small, large in figure) for figure in zip(*pairs)]
         value = "processor time x{:.1f}, memory x{:.1f}, database x{:.1f}".format(*ratios)
         report(f"{work.__name__}: {10 * count} against {count}", value, max(ratios) <= 10, "x10")
 
