@@ -2058,7 +2058,7 @@ def next_turn(
         turn = turn._replace(quiet=0 if changed else last.quiet + 1, trust=min(result.ripens_in, 365 * DAY))
         delay = backoff(turn.quiet)
         brisk = result.running or result.ripens_in < NEVER
-        asked_delay = backoff(turn.quiet, 4 * settings.poll_min) if brisk else delay
+        asked_delay = backoff(turn.quiet, 3 * settings.poll_min) if brisk else delay
         ripe = max(result.ripens_in, 0 if result.confirming else ration)
         longest = max(ripe, settings.confirm)
     if life_left > 0:

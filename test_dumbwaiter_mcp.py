@@ -2916,7 +2916,7 @@ class QuotaTest(Story):
         self.assertEqual(self.delays(wait, 1)[0].asked_delay, 1)
         self.pull.job("test")
         turn = self.delays(self.start("checks_succeeded"), 6)[-1]
-        self.assertEqual((round(turn.asked_delay), round(turn.delay)), (4, 30))
+        self.assertEqual((round(turn.asked_delay), round(turn.delay)), (3, 30))
 
     def test_each_way_of_saying_rate_limit(self):
         for response, seconds in [
