@@ -2503,14 +2503,17 @@ class Engine:
     # -- One poll
 
     def poll(self, wait_id: str, deadline: float, by_engine: bool = False) -> int:
-        """Polls a wait and those that share its poll, if it is due. Gives the number of requests sent."""
+        """Polls a wait and those that share its poll, if it is due. Gives the number of requests sent.
+
+        The deadline is the calling await's. Reading logs must not make it miss a verdict.
+        """
         try:
             claimed = self.store.standings(self.store.claim(wait_id, by_engine))
             standings = [standing for standing in claimed if standing.wait.pending]
             if not standings:
                 return 0
             reading = self.read(standings)
-            self.conclude(standings, reading, deadline)
+            self.conclude(standings, reading, deadline if deadline > time.monotonic() else NEVER)
             return len(reading.host.http.sent)
         finally:
             with self.lock:

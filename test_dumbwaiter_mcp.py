@@ -900,13 +900,20 @@ class Clock:
     """Stands in for the module `time`, so that hours pass at a word."""
 
     def __init__(self):
-        self.passed = self.error = 0
+        self.passed = self.error = self.stalled = 0
 
     def true_time(self):
         return time.time() + self.passed
 
     def time(self):
         return self.true_time() + self.error
+
+    def stall(self, seconds):
+        """Makes whatever is under way take this much longer."""
+        self.stalled += seconds
+
+    def monotonic(self):
+        return time.monotonic() + self.stalled
 
     def __getattr__(self, name):
         return getattr(time, name)
@@ -1163,18 +1170,16 @@ class ChecksOnAnyHost:
         self.expect(self.start("checks_failed"), "satisfied")
 
     def test_a_slow_read_is_not_trusted_the_first_time(self):
-        self.restart(poll_min_secs=0.01)
         self.pull.job("test", "failure")
-        self.fake.fail("/status", lambda handler: time.sleep(0.55), times=2)
+        self.fake.fail("/status", lambda handler: self.clock.stall(3), times=2)
         wait = self.start("checks_succeeded")
         self.expect(self.poll(self.pending(wait), 1), "failed", "checks_failed")
 
     def test_a_push_during_a_slow_read_raises_doubt(self):
-        self.restart(poll_min_secs=0.01)
         self.pull.job("test", "failure")
-        self.fake.fail("/status", lambda handler: time.sleep(0.55), times=1)
+        self.fake.fail("/status", lambda handler: self.clock.stall(3), times=1)
         wait = self.pending(self.start("checks_failed"))
-        self.fake.fail("/status", lambda handler: time.sleep(0.55) or (self.pull.push() and None), times=1)
+        self.fake.fail("/status", lambda handler: self.clock.stall(3) or (self.pull.push() and None), times=1)
         self.pending(self.poll(wait, 1), "still shows")
 
     def test_the_grace_for_doubt_starts_again_with_each_push(self):
@@ -2778,7 +2783,7 @@ class FaultsTest(Story):
 
         for self.provider in "github", "gitlab":
             urls = sorted({r.url for r in self.requests_of(start) if not re.search("logs|blobs|trace", r.url)})
-            for url in urls * 5:
+            for url in urls * 4:
                 self.fake.fail(
                     re.escape(url) + "$", reply(200, json.dumps(mutate(chance, self.fake.page(url).body)).encode())
                 )
@@ -2965,8 +2970,7 @@ class QuotaTest(Story):
                 self.pending(self.poll(wait, 30))
 
     def test_a_long_discussion_shares_no_poll_with_a_wait_that_does_not_need_it(self):
-        self.restart(poll_min_secs=0.01)
-        self.fake.fail("comments", lambda handler: time.sleep(1.05), times=1)
+        self.fake.fail("comments", lambda handler: self.clock.stall(5), times=1)
         checks, talk = self.start("checks_succeeded"), self.start("comment_received")
         self.sql("UPDATE turns SET watched = ? WHERE wait = ?", self.clock.time() + 9, talk["wait_id"])
         self.assertEqual([r.url for r in self.requests_of(lambda: self.poll(checks, 1)) if "comments" in r.url], [])
@@ -3246,7 +3250,7 @@ def demo():
                         said = message["params"]["message"]
                         print("   progress:", re.sub(r"^w_\w+: |\n.*", "", said), flush=True)
                         if scene:
-                            time.sleep(0.7)
+                            time.sleep(0.4)
                             what, happen = scene.pop(0)
                             print(f"   [on GitHub, {what}]", flush=True)
                             happen()

@@ -147,7 +147,9 @@ def prepare(home, executables, fake):
     for log in ("mcp.log", "model.log"):
         (home / log).touch()
     path = f"{home}/bin:{executables.resolve()}:{Path(shutil.which('node')).parent}:{os.defpath}"
-    return {"HOME": str(home), "PATH": path, "GITHUB_TOKEN": TOKENS["github"], "GITHUB_API_URL": fake.url}
+    exported = {"GITHUB_TOKEN": TOKENS["github"], "GITHUB_API_URL": fake.url}
+    # With GITHUB_SHA set, as in GitHub Actions, Gemini CLI passes on only the variables that its snippet names.
+    return {"HOME": str(home), "PATH": path, "GITHUB_SHA": "0" * 40, **exported}
 
 
 def check(name, options, home):
