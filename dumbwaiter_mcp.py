@@ -1045,6 +1045,7 @@ MAX_REPLY_BYTES = 16 << 20
 MAX_REPLY_SECS = 30
 MAX_PAGES = 100
 PAGE_SIZE = 100
+PIECE_BYTES = 1 << 18
 
 
 class Refused(Failure):
@@ -1141,6 +1142,19 @@ def opener() -> urllib.request.OpenerDirector:
     return director
 
 
+def whole_body(response: http.client.HTTPResponse) -> bytes:
+    """Reads in pieces: before Python 3.10, read(limit) allocates the whole limit, however short the reply."""
+    body = bytearray()
+    while len(body) + (response.length or 0) <= MAX_REPLY_BYTES:
+        piece = response.read1(PIECE_BYTES)
+        if not piece and response.length:
+            raise unavailable("A reply was cut short")
+        if not piece:
+            return bytes(body)
+        body += piece
+    raise unavailable(f"A reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
+
+
 def header_number(headers: Any, *names: str) -> float | None:
     """The first of these headers that holds a number or an HTTP date."""
     for value in filter(None, map(headers.get, names)):
@@ -1234,12 +1248,7 @@ class Client:
         start = cached.url if cached and not self.fresh else url
         condition = {"If-None-Match": cached.etag} if cached and cached.etag else {}
         with self.open(start, condition, time.monotonic() + MAX_REPLY_SECS) as (response, home):
-            status, headers = response.status, response.headers
-            raw = b"" if (response.length or 0) > MAX_REPLY_BYTES else response.read(MAX_REPLY_BYTES + 1)
-            if max(len(raw), response.length or 0) > MAX_REPLY_BYTES:
-                raise unavailable(f"A reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB")
-            if response.length:
-                raise unavailable("A reply was cut short")
+            status, headers, raw = response.status, response.headers, whole_body(response)
         link = re.search(r'<([^<>]*)>; *rel="?next\b', ",".join(headers.get_all("Link", ())))
         following = "numbered" if headers.get("X-Next-Page") else urljoin(url, link[1]) if link else ""
         home, following, etag = map(self.settings.redact, (home, following, headers.get("ETag", "")))
@@ -1281,7 +1290,7 @@ class Client:
         with self.open(self.account.api + path, {}, deadline, anywhere=True) as (response, _):
             if response.status != 200:
                 raise unavailable(self.explain_refusal(path, response.status, response.headers, response.read(2000)))
-            yield from iter(lambda: response.read1(1 << 18), b"")
+            yield from iter(lambda: response.read1(PIECE_BYTES), b"")
 
     @contextmanager
     def open(
