@@ -2723,6 +2723,19 @@ class FaultsTest(Story):
             self.assertNotIn("error", self.expect(self.outcome(wait), "satisfied"))
         self.assertEqual((next(pages), {request.host[:9] for request in self.fake.requests}), (100, {"127.0.0.1"}))
 
+    def test_a_reply_is_read_whole_however_it_is_framed(self):
+        self.pull.merge()
+        body = b" " * 2 * dw.PIECE_BYTES + json.dumps(self.fake.page("/repos/acme/widgets/pulls/42").body).encode()
+        chunks = [b"%x\r\n%s\r\n" % (len(part), part) for part in (body[:-9], body[-9:], b"")]
+        for response in (
+            reply(200, body),
+            reply(200, lambda: [body]),
+            reply(200, lambda: chunks, Transfer_Encoding="chunked"),
+        ):
+            fault = self.fake.fail("/pulls/42", response, times=1)
+            self.expect(self.start("pr_merged"), "satisfied")
+            self.assertEqual(fault.times, 0)
+
     def test_rows_that_shift_between_pages_fail_the_poll(self):
         for number in range(150):
             self.pull.check(f"shard {number}", "success")
