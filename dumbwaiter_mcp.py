@@ -3726,14 +3726,14 @@ def tool_call(options: Any) -> tuple[str, Json]:
     if options.after and re.fullmatch(r"[A-Za-z_,-]+", target):  # With --after, the target may be left out.
         target, conditions = "", [target, *conditions]
     filters = present(**{name: getattr(options, name) for name in FILTERS})
-    more = present(any_of=conditions, filters=filters, after=options.after, expires_in_secs=options.expires_in)
+    more = present(condition=conditions, filters=filters, after=options.after, expires_in_secs=options.expires_in)
     if re.fullmatch(r"\s*[\w-]*[A-Za-z][\w-]*\s*", target) and target not in CONDITIONS:
         if more or options.sha:
             raise invalid("A wait id resumes that wait as it is. To ask something new, give the id as --after.")
         return "wait_await", {"wait_id": target}
     if not (target or options.after):
         raise invalid("Name a pull request (a URL, owner/repo#42 or group/project!7), or a wait id to resume.")
-    default = {} if options.after else {"any_of": ["checks_succeeded"]}
+    default = {} if options.after else {"condition": "checks_succeeded"}
     return "wait_start", {**default, **more, "selector": present(url=target, sha=options.sha), "await": True}
 
 

@@ -2616,7 +2616,9 @@ class CommandLineTest(Story):
 
     def test_errors(self):
         self.assertIn("no such wait", self.run_command("cancel", "w_0", status=2)[0])
-        self.assertIn("checks_succeeded", self.run_command("wait", self.selector, "green", status=2)[1])
+        self.assertIn(
+            "condition must be one of checks_succeeded", self.run_command("wait", self.selector, "green", status=2)[1]
+        )
         self.assertIn("GITHUB_TOKEN", self.run_command("wait", "acme/secret#1", status=2)[1])
         self.assertRegex(self.run_command(status=2, engine="x")[1], r"\Adumbwaiter: DUMBWAITER_ENGINE .*\n\Z")
 
