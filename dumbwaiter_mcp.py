@@ -3573,7 +3573,7 @@ class Server:
 
     def handle(self, exchange: Exchange) -> None:
         try:
-            exchange.reply = {"jsonrpc": "2.0", "id": exchange.id, "result": self.dispatch(exchange.message, exchange)}
+            exchange.reply = {"jsonrpc": "2.0", "id": exchange.id, "result": self.dispatch(exchange)}
         except ProtocolError as refusal:
             exchange.reply = self.error(exchange.id, refusal.code, str(refusal), refusal.data)
         except Exception as fault:  # Whatever it was, the request is answered and the server lives.
@@ -3582,7 +3582,8 @@ class Server:
 
     # -- The protocol
 
-    def dispatch(self, message: Json, exchange: Exchange) -> Json:
+    def dispatch(self, exchange: Exchange) -> Json:
+        message = exchange.message
         method, params = message.get("method"), member(message, "params")
         if message.get("jsonrpc") != "2.0" or exchange.id is None or not isinstance(method, str):
             raise ProtocolError(INVALID_REQUEST, 'A request needs "jsonrpc": "2.0", a method, and a valid id.')
