@@ -1940,6 +1940,8 @@ class GitLabTest(OnAnyHost, Story):
             {"owner": "group/sub", "repo": "project", "pr": "!7"},
         ]:
             self.expect(self.call("wait_start", selector=selector, condition="pr_merged"), "satisfied")
+        selector = {"owner": "group/sub", "repo": "project", "pr": 7}
+        self.expect(self.call("wait_start", selector=selector, provider="GitLab", condition="pr_merged"), "satisfied")
 
     def test_an_old_pipeline_that_is_still_attached_is_not_green(self):
         run = self.pull.job("test", "success").run
@@ -2798,7 +2800,7 @@ class FaultsTest(Story):
 
         for self.provider in "github", "gitlab":
             urls = sorted({r.url for r in self.requests_of(start) if not re.search("logs|blobs|trace", r.url)})
-            for url in urls * 4:
+            for url in urls * 5:
                 self.fake.fail(
                     re.escape(url) + "$", reply(200, json.dumps(mutate(chance, self.fake.page(url).body)).encode())
                 )
