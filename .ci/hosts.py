@@ -24,6 +24,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from isolate import isolate
+
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 from test_dumbwaiter_mcp import TOKENS, Fake, listen  # noqa: E402
@@ -191,12 +193,8 @@ def main():
     parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=list(HOSTS), help="default: all, at once")
     parser.add_argument("--hold", type=float, default=5, metavar="SECS", help="how long the checks run (under 900)")
     parser.add_argument("--readme", type=Path, default=ROOT / "README.md", help="where the snippets are")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.isolated:  # The PID namespace ends whatever the hosts leave running.
-        unshare = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
-        os.execvp("unshare", [*unshare, sys.executable, *sys.argv, "--isolated"])
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    isolate()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(HOSTS)) as pool:
         return not all(list(pool.map(lambda name: check(name, options, Path(folder, name)), options.hosts)))
 
