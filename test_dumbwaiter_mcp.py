@@ -51,48 +51,126 @@ RUNNING = None  # The result of a job that has none yet.
 
 # ==== 1. Pull requests: the state behind the fake, and the things that happen to it ===================================
 
+FIRST_BASE = "ba5e" * 10  # Where main stands until something lands on it.
+
+
+def sha_of(words):
+    return hashlib.sha1(words.encode()).hexdigest()
+
 
 class Pull:
-    """A pull request or a merge request. Results are in GitHub's words."""
+    """A pull request or a merge request, and the repository around it. Results are in GitHub's words."""
 
-    def __init__(self, clock, project="acme/widgets", number=42):
+    def __init__(self, clock, project="acme/widgets", number=42, first_id=1000):
         self.now, self.project, self.number = clock, project, number
-        self.ids = itertools.count(1000)
+        self.ids = itertools.count(first_id)
+        self.commits = [FIRST_BASE]
         self.head = self.tip = self.new_sha()
         self.state, self.draft, self.merge_state = "open", False, "blocked"
-        self.updated = clock() - 3600
+        self.created = self.updated = clock() - 3600
         self.branch, self.fork_deleted, self.stars = "fix/gear#1", False, 0
+        self.fork = None  # The path of the repository that holds the branch, if it is another.
+        self.base = "main"
+        self.stack_base = None  # If it is stacked: the branch whose rules it obeys in place of its base's.
+        self.branches = {"main": FIRST_BASE}  # The tips of the other branches.
+        self.tags = {}
         self.runs, self.checks, self.statuses = [], [], []
         self.required, self.protected = [], []  # By a ruleset, and by branch protection.
+        self.required_workflows = []  # Paths.
+        self.resolution_required = None  # What wants conversations resolved: "ruleset" or "protection".
+        self.merge_commit = f"c0ffee{number:034}"
+        self.auto_merge = False
+        self.queue_commit = None  # What the merge queue is testing, while it is in the queue.
+        self.timeline = [{"__typename": "PullRequestCommit"}]
         self.comments, self.reviews, self.reactions, self.bots = [], [], [], set()
+        self.removed_reviewers = set()  # GitLab stops listing them, but their change requests stand.
 
     def new_sha(self):
-        return hashlib.sha1(f"{self.number} {next(self.ids)}".encode()).hexdigest()
+        self.commits.append(sha_of(f"{self.number} {next(self.ids)}"))
+        return self.commits[-1]
 
     def record(self, into, **fields):
         into.append(Record(**{"id": next(self.ids), "at": self.now(), "sha": self.tip, **fields}))
         return into[-1]
 
-    def push(self, landed=True):
-        self.tip, self.updated = self.new_sha(), self.now()
+    # -- Commits and merging
+
+    @property
+    def test_merge(self):
+        """GitHub's trial merge of the head, which can have statuses of its own."""
+        return sha_of(f"merge {self.head}")
+
+    def push(self, landed=True, sha=None, forced=False):
+        """Moves the branch. Until the push has landed, the pull request shows the old head."""
+        self.tip, self.updated = sha or self.new_sha(), self.now()
         self.head = self.tip if landed else self.head
+        self.commits.append(self.tip)
+        self.timeline.append({"__typename": "HeadRefForcePushedEvent" if forced else "PullRequestCommit"})
         return self.tip
 
+    def commit(self, branch="main", sha=None):
+        """Moves or makes another branch, and gives its new tip."""
+        self.branches[branch] = sha or self.new_sha()
+        self.commits.append(self.branches[branch])
+        return self.branches[branch]
+
+    def tag(self, name, sha=None, annotated=False):
+        """Tags a commit, by default main's tip, and gives that commit."""
+        self.tags[name] = Record(sha=sha or self.branches["main"], object=annotated and sha_of(f"tag {name}"))
+        return self.tags[name].sha
+
+    def enqueue(self):
+        """Joins GitHub's merge queue, which ends auto-merge. Gives the queue's run, with no jobs yet."""
+        self.auto_merge, self.queue_commit = False, self.new_sha()
+        self.timeline.append({"__typename": "AddedToMergeQueueEvent"})
+        branch = f"gh-readonly-queue/{self.base}/pr-{self.number}-{FIRST_BASE}"
+        return self.run(event="merge_group", branch=branch, sha=self.queue_commit)
+
+    def dequeue(self, reason="failed_checks", tested=True):
+        """Leaves the merge queue. The event names the queue's commit only if one was tested."""
+        before = {"oid": self.queue_commit} if tested else None
+        self.timeline.append({"__typename": "RemovedFromMergeQueueEvent", "reason": reason, "beforeCommit": before})
+        self.queue_commit = None
+
     def merge(self):
+        """Moves the base to the merge commit. From the queue, that is the commit that the queue tested."""
+        if self.queue_commit:
+            self.merge_commit = self.queue_commit
+            self.dequeue("merged")
+        self.commit(self.base, self.merge_commit)
         self.state, self.updated = "merged", self.now()
 
     # -- CI
 
+    def tip_of(self, ref):
+        """A name that is no other branch or tag is taken for a branch at the pull request's commit."""
+        return self.tags[ref].sha if ref in self.tags else self.branches.get(ref, self.tip)
+
     def run(self, name="CI", event="pull_request", result="as its jobs", **more):
-        more.update(attempt=1, started=self.now(), jobs=[], old_jobs=[])
+        """A workflow run or a pipeline, on the tip of `branch` unless `sha` says otherwise.
+
+        Its result may also be "queued" or "waiting". A result of its own beside a running job makes that an orphan.
+        """
+        branch = more.setdefault("branch", self.branch)
+        more.setdefault("sha", self.tip_of(branch))
+        more.setdefault("path", f".github/workflows/{name.lower()}.yml")
+        more.setdefault("trigger", None)
+        more.update(attempt=1, started=self.now(), ended=self.now(), jobs=[], old_jobs=[], pull=self)
         return self.record(self.runs, name=name, event=event, result=result, **more)
 
+    def latest_run(self):
+        """The last run on the pull request's tip, or else a new one."""
+        return next((run for run in reversed(self.runs) if run.sha == self.tip and not run.trigger), None) or self.run()
+
     def job(self, name, result=RUNNING, run=None, log=b"", **more):
-        run = run or next((run for run in reversed(self.runs) if run.sha == self.tip), None) or self.run()
-        more = {"optional": False, "kind": "job", **more}
-        return self.record(run.jobs, name=name, result=result, ended=self.now(), log=log, run=run, **more)
+        """A log of None is a job that never started. `runner` names its machine, and `status` overrides GitHub's."""
+        run = run or self.latest_run()
+        more = {"optional": False, "kind": "job", "runner": "GitHub Actions 1", "annotations": [], **more}
+        more.update(sha=run.sha, attempt=run.attempt, ended=self.now())
+        return self.record(run.jobs, name=name, result=result, log=log, run=run, **more)
 
     def finish(self, job, result="success"):
+        """Ends a job, a check or a run."""
         job.result, job.ended = result, self.now()
 
     def rerun(self, run):
@@ -100,49 +178,101 @@ class Pull:
         run.old_jobs, run.jobs, run.result = run.jobs, [], "as its jobs"
         run.attempt, run.started = run.attempt + 1, self.now()
 
-    def check(self, name, result=RUNNING, app=7, summary=None):
-        """A check run from an app other than Actions."""
-        return self.record(self.checks, name=name, result=result, ended=self.now(), app=app, summary=summary)
+    def retry(self, job):
+        """GitLab replaces one job with a running copy, as it does by itself under `retry:`. Gives the copy."""
+        job.run.jobs = [each for each in job.run.jobs if each is not job]
+        job.run.old_jobs.append(job)
+        return self.job(job.name, run=job.run, optional=job.optional)
 
-    def status(self, name, result):
-        return self.record(self.statuses, name=name, result=result)
+    def hold(self, name, environment="production", reviewers=("alice",), run=None):
+        """A job that an environment holds back: for a person, or with no reviewers for a timer."""
+        return self.job(name, "waiting", run, log=None, environment=environment, reviewers=reviewers)
+
+    def trigger(self, name, run=None, waits=False, project=None, optional=False):
+        """A GitLab trigger job. Gives the child pipeline, or with `project=99` a pipeline in another project."""
+        job = self.job(name, "as its child" if waits else "success", run, kind="bridge", optional=optional)
+        if project:
+            job.child = self.run(name, "pipeline", trigger=job, project=project, branch="main", sha=self.new_sha())
+        else:
+            where = {"project": getattr(job.run, "project", 77), "branch": job.run.branch, "sha": job.run.sha}
+            job.child = self.run(name, "parent_pipeline", trigger=job, **where)
+        return job.child
+
+    def external(self, name, result, **more):
+        """An outside service's status, for which GitLab makes a pipeline of its own."""
+        return self.job(name, result, self.run(name, "external", **more), kind="external")
+
+    def check(self, name, result=RUNNING, app=7, summary=None, **more):
+        """A check run from an app other than Actions."""
+        more.update(ended=self.now(), annotations=[])
+        return self.record(self.checks, name=name, result=result, app=app, summary=summary, **more)
+
+    def annotate(self, check, message, path=".github", line=1, level="failure"):
+        """Adds an annotation to a job or a check run."""
+        check.annotations.append(Record(message=message, path=path, line=line, level=level))
+
+    def status(self, name, result, **more):
+        return self.record(self.statuses, name=name, result=result, **more)
 
     # -- Discussion
 
     def comment(self, body, author="alice", **more):
-        more = {"path": None, "review": None, "system": False, **more}
+        more = {"path": None, "review": None, "system": False, "parent": None, "resolved": False, **more}
         return self.record(self.comments, body=body, author=author, edited=self.now(), touched=self.now(), **more)
 
     def inline(self, body, author="alice", review=None, parent=None, outdated=False):
         review = review or self.review("COMMENTED", author)
         return self.comment(body, author, path="src/gear.py", line=12, review=review, parent=parent, outdated=outdated)
 
+    def threads(self):
+        """The inline comments that began a conversation. Set one's `resolved` to resolve it."""
+        return [each for each in self.comments if each.path and not each.parent and each.review.state != "PENDING"]
+
     def edit(self, comment, body):
         comment.body, comment.edited, comment.touched = body, self.now(), self.now()
 
-    def review(self, state, author="bob", body=""):
-        return self.record(self.reviews, state=state, author=author, body=body)
+    def review(self, state, author="bob", body="", association="MEMBER"):
+        return self.record(self.reviews, state=state, author=author, body=body, association=association)
 
     def submit(self, review, state):
         review.state, review.at = state, self.now()
 
-    def react(self, comment, content="eyes", author="carol"):
-        """On a comment, or with None on the description."""
-        reaction = self.record(self.reactions, on=comment and comment.id, content=content, author=author)
+    def react(self, comment, content="eyes", author="carol", listed=True):
+        """On a comment, or with None on the description. Until it is `listed`, GitHub only counts it."""
+        reaction = self.record(self.reactions, on=comment and comment.id, content=content, author=author, listed=listed)
         if comment:
             comment.touched = self.now() + 0.001
         return reaction
 
 
+UNFINISHED = RUNNING, "queued", "waiting"
+
+
+def job_result(job):
+    if job.result != "as its child":
+        return job.result
+    result = run_result(job.child)
+    return RUNNING if result in (*UNFINISHED, "manual") else result
+
+
 def run_result(run):
     if run.result != "as its jobs":
         return run.result
-    results = {job.result for job in run.jobs if not (job.optional and job.result)} - {"created"}
-    if RUNNING in results or not run.jobs:
+    results = {job_result(job) for job in run.jobs if not (job.optional and job_result(job))} - {"created"}
+    if results & {RUNNING, "queued"} or not run.jobs:
         return RUNNING
     if not results:
         return "success"
-    return next(each for each in ("manual", "failure", "cancelled", "success", "skipped") if each in results)
+    ranking = "waiting", "manual", "failure", "timed_out", "cancelled", "success", "skipped"
+    result = next(each for each in ranking if each in results)
+    return "failure" if result == "timed_out" else result
+
+
+def run_updated(run):
+    """Neither host promises to touch a run when one of its jobs changes, so this moves only at its start and end."""
+    if run_result(run) in UNFINISHED:
+        return run.started
+    return max(run.started, run.ended, *(job.ended for job in run.jobs))
 
 
 # ==== 2. The fake: that state as each host's API shows it, over HTTP ==================================================
@@ -158,8 +288,16 @@ def rows(items, key=None, **envelope):
     return Record(status=200, rows=list(items), key=key, envelope=envelope, headers={})
 
 
+def matching(items, query, *fields):
+    """The rows that agree with the query in each of these fields that it has."""
+    return [row for row in items if all(row[field] == query[field] for field in fields if field in query)]
+
+
 class View:
-    """Routes a path to the method whose docstring is its pattern."""
+    """Routes a path to the method whose docstring is its pattern. Whatever `next` cannot find is a 404.
+
+    Every project has the id 77, and every fork 88.
+    """
 
     def __init__(self, fake):
         self.fake = fake
@@ -173,14 +311,52 @@ class View:
                     return method(query, *(group and unquote(group) for group in found.groups()))
         return reply(404)
 
-    def pull(self, project, number=None, sha=None):
-        pulls = [p for p in self.fake.pulls if project.lower() in (p.project.lower(), "77")]
-        pulls = sorted(pulls, key=lambda p: sha not in (p.head, p.tip)) if sha else pulls
-        return next(p for p in pulls if number is None or p.number == int(number))
+    def pulls(self, project):
+        """The pull requests to a project, or from a fork."""
+        name = project.lower()
+        found = [p for p in self.fake.pulls if name in (p.project.lower(), "77") or self.is_fork(p, name)]
+        if not found:
+            raise StopIteration
+        return found
+
+    def is_fork(self, pull, project):
+        return bool(pull.fork) and project.lower() in (pull.fork.lower(), "88")
+
+    def pull(self, project, number=None):
+        return next(p for p in self.pulls(project) if number is None or p.number == int(number))
+
+    def every(self, kind, project, sha=None):
+        """A project's runs, checks or statuses, oldest first."""
+        return [each for pull in self.pulls(project) for each in getattr(pull, kind) if sha in (None, each.sha)]
 
     def find_job(self, project, job_id):
-        runs = self.pull(project).runs
-        return next(job for run in runs for job in run.jobs + run.old_jobs if job.id == int(job_id))
+        jobs = (job for run in self.every("runs", project) for job in run.jobs + run.old_jobs)
+        return next(job for job in jobs if job.id == int(job_id))
+
+    def tips(self, project):
+        """Each branch's tip. A pull request's branch is in its fork, if it has one."""
+        found = {}
+        for pull in self.pulls(project):
+            found.setdefault(pull.base, FIRST_BASE)
+            found.update(pull.branches)
+        homes = [pull for pull in self.pulls(project) if not pull.fork or self.is_fork(pull, project)]
+        return {**found, **{pull.branch: pull.tip for pull in homes}}
+
+    def tip(self, project, branch):
+        return next(sha for name, sha in self.tips(project).items() if name == branch)
+
+    def find_tag(self, project, name):
+        return next(tag for each, tag in self.pull(project).tags.items() if each == name)
+
+    def resolve(self, project, ref):
+        """The commit that a branch, a tag or the start of a SHA names, or None."""
+        refs = {f"heads/{name}": sha for name, sha in self.tips(project).items()}
+        refs.update({f"tags/{name}": tag.sha for name, tag in self.pull(project).tags.items()})
+        for name in re.sub("^refs/", "", ref), f"tags/{ref}", f"heads/{ref}":
+            if name in refs:
+                return refs[name]
+        commits = (sha for pull in self.pulls(project) for sha in (*pull.commits, pull.head, pull.test_merge))
+        return next((sha for sha in commits if len(ref) >= 4 and sha.startswith(ref.lower())), None)
 
 
 class GitHubView(View):
@@ -195,78 +371,190 @@ class GitHubView(View):
         return login and {"login": login, "id": 5, "type": "Bot" if login in pull.bots else "User"}
 
     def progress(self, result):
-        return {"status": "completed" if result else "in_progress", "conclusion": result}
+        if result in UNFINISHED:
+            return {"status": result or "in_progress", "conclusion": None}
+        return {"status": "completed", "conclusion": result}
 
     def get_user(self, query):
         "/user"
         return reply(200, {"login": "agent", "id": 1, "type": "User"})
 
-    def get_pull(self, query, project, number):
-        r"/repos/([^/]+/[^/]+)/pulls/(\d+)"
-        pull = self.pull(project, number)
-        repo = {"id": 77, "full_name": pull.project, "stargazers_count": pull.stars}
-        body = {
+    # -- Repositories, pull requests and refs
+
+    def repository(self, pull, path):
+        owner, _, name = path.rpartition("/")
+        return {
+            "id": 88 if path == pull.fork else 77,
+            "name": name,
+            "full_name": path,
+            "owner": {"login": owner},
+            "fork": path == pull.fork,
+            "default_branch": "main",
+            "html_url": f"{self.fake.url}/{path}",
+            "stargazers_count": pull.stars,
+        }
+
+    def get_repository(self, query, project):
+        "/repos/([^/]+/[^/]+)"
+        pull = self.pull(project)
+        return reply(200, self.repository(pull, pull.fork if self.is_fork(pull, project) else pull.project))
+
+    def listed_pull(self, pull):
+        home = pull.fork or pull.project
+        head = {"sha": pull.head, "ref": pull.branch, "label": f"{home.split('/')[0]}:{pull.branch}"}
+        auto_merge = {"enabled_by": self.user(pull, "agent"), "merge_method": "merge"}
+        stack = {"base": {"ref": pull.stack_base, "sha": FIRST_BASE}, "size": 2, "position": 2}
+        return {
             "number": pull.number,
             "html_url": f"{self.fake.url}/{pull.project}/pull/{pull.number}",
             "state": "open" if pull.state == "open" else "closed",
-            "merged": pull.state == "merged",
             "merged_at": self.time(pull.updated) if pull.state == "merged" else None,
-            "merge_commit_sha": "c0ffee" + "0" * 34,
+            "merge_commit_sha": pull.merge_commit if pull.state == "merged" else pull.test_merge,
             "draft": pull.draft,
+            "created_at": self.time(pull.created),
             "updated_at": self.time(pull.updated),
+            "auto_merge": auto_merge if pull.auto_merge else None,
+            "head": {**head, "repo": None if pull.fork_deleted else self.repository(pull, home)},
+            "base": {"sha": FIRST_BASE, "ref": pull.base, "repo": self.repository(pull, pull.project)},
+            **({"stack": stack} if pull.stack_base else {}),
+        }
+
+    def get_pull(self, query, project, number):
+        r"/repos/([^/]+/[^/]+)/pulls/(\d+)"
+        pull = self.pull(project, number)
+        body = {
+            **self.listed_pull(pull),
+            "merged": pull.state == "merged",
             "mergeable": {"unknown": None, "dirty": False}.get(pull.merge_state, True),
             "mergeable_state": pull.merge_state,
-            "head": {"sha": pull.head, "ref": pull.branch, "repo": None if pull.fork_deleted else repo},
-            "base": {"sha": "ba5e" * 10, "ref": "main", "repo": repo},
         }
         return reply(200, body)
 
+    def get_pulls(self, query, project):
+        "/repos/([^/]+/[^/]+)/pulls"
+        found = [self.listed_pull(pull) for pull in reversed(self.pulls(project)) if not self.is_fork(pull, project)]
+        if ":" in query.get("head", ""):  # Without an owner, the filter is ignored.
+            found = [row for row in found if row["head"]["label"].lower() == query["head"].lower()]
+        return rows(row for row in found if query.get("state", "open") in ("all", row["state"]))
+
     def get_ref(self, query, project, branch):
         "/repos/([^/]+/[^/]+)/git/ref/heads/(.+)"
-        pull = next(p for p in self.fake.pulls if p.branch == branch)
-        return reply(200, {"ref": f"refs/heads/{branch}", "object": {"sha": pull.tip, "type": "commit"}})
+        target = {"sha": self.tip(project, branch), "type": "commit"}
+        return reply(200, {"ref": f"refs/heads/{branch}", "object": target})
 
-    def get_rules(self, query, project):
-        "/repos/([^/]+/[^/]+)/rules/branches/main"
-        checks = [{"context": name} for name in self.pull(project).required]
-        parameters = {"required_status_checks": checks, "strict_required_status_checks_policy": False}
-        return rows(
-            [{"type": "deletion"}] + [{"type": "required_status_checks", "parameters": parameters}] * bool(checks)
-        )
+    def get_tag_ref(self, query, project, name):
+        "/repos/([^/]+/[^/]+)/git/ref/tags/(.+)"
+        tag = self.find_tag(project, name)
+        target = {"sha": tag.object or tag.sha, "type": "tag" if tag.object else "commit"}
+        return reply(200, {"ref": f"refs/tags/{name}", "object": target})
 
-    def get_branch(self, query, project):
-        "/repos/([^/]+/[^/]+)/branches/main"
-        checks = [{"context": name, "app_id": app} for name, app in self.pull(project).protected]
+    def get_tag_object(self, query, project, sha):
+        r"/repos/([^/]+/[^/]+)/git/tags/(\w+)"
+        name, tag = next(pair for pair in self.pull(project).tags.items() if pair[1].object == sha)
+        return reply(200, {"sha": sha, "tag": name, "object": {"sha": tag.sha, "type": "commit"}})
+
+    def get_commit(self, query, project, ref):
+        "/repos/([^/]+/[^/]+)/commits/(?!.*/(?:check-runs|status)$)(.+)"
+        sha = self.resolve(project, ref)
+        if not sha:
+            return reply(422, {"message": f"No commit found for SHA: {ref}"})
+        found = reply(200, {"sha": sha, "html_url": f"{self.fake.url}/{project}/commit/{sha}", "files": []})
+        found.as_sha = reply(200, sha.encode(), ETag=f'"{sha}"', Content_Type="application/vnd.github.v3.sha")
+        return found
+
+    # -- What a branch requires
+
+    def ruled_by(self, project, branch):
+        """The first pull request that obeys this branch: it holds the branch's rules."""
+        return next((pull for pull in self.pulls(project) if branch == (pull.stack_base or pull.base)), None)
+
+    def get_rules(self, query, project, branch):
+        "/repos/([^/]+/[^/]+)/rules/branches/(.+)"
+        pull = self.ruled_by(project, branch)
+        if not pull:
+            return rows([])
+        rules = {}
+        if pull.required:
+            checks = [{"context": name} for name in pull.required]
+            rules["required_status_checks"] = {
+                "required_status_checks": checks,
+                "strict_required_status_checks_policy": False,
+            }
+        if pull.required_workflows:
+            files = [{"path": path, "repository_id": 77, "ref": "refs/heads/main"} for path in pull.required_workflows]
+            rules["workflows"] = {"workflows": files}
+        rules["pull_request"] = {
+            "required_approving_review_count": 0,
+            "required_review_thread_resolution": pull.resolution_required == "ruleset",
+        }
+        return rows([{"type": "deletion"}] + [{"type": kind, "parameters": each} for kind, each in rules.items()])
+
+    def get_branch(self, query, project, branch):
+        "/repos/([^/]+/[^/]+)/branches/(.+)"
+        pull = self.ruled_by(project, branch)
+        checks = [{"context": name, "app_id": app} for name, app in (pull.protected if pull else [])]
         level, contexts = "everyone" if checks else "off", [check["context"] for check in checks]
         required = {"enforcement_level": level, "contexts": contexts, "checks": checks}
-        return reply(200, {"name": "main", "protection": {"enabled": bool(checks), "required_status_checks": required}})
+        protection = {"enabled": bool(checks), "required_status_checks": required}
+        tip = pull.branches.get(branch, FIRST_BASE) if pull else self.tip(project, branch)
+        return reply(200, {"name": branch, "commit": {"sha": tip}, "protection": protection})
 
-    def job(self, job):
+    # -- CI
+
+    def check(self, project, check):
+        """What a job and a check run have in common."""
+        run = getattr(check, "run", None)
+        page = f"actions/runs/{run.id}/job/{check.id}" if run else f"runs/{check.id}"
+        progress = self.progress(check.result)
         return {
-            "id": job.id,
-            "name": job.name,
-            **self.progress(job.result),
-            "html_url": f"{self.fake.url}/runs/{job.id}",
-            "started_at": self.time(job.at),
-            "completed_at": self.time(job.ended) if job.result else None,
+            "id": check.id,
+            "name": check.name,
+            "head_sha": check.sha,
+            "status": getattr(check, "status", progress["status"]),
+            "conclusion": progress["conclusion"],
+            "html_url": f"{self.fake.url}/{project}/{page}",
+            "started_at": self.time(check.at),
+            "completed_at": self.time(check.ended) if progress["conclusion"] else None,
         }
 
-    def get_check_runs(self, query, project, sha):
-        r"/repos/([^/]+/[^/]+)/commits/(\w+)/check-runs"
-        pull, found = self.pull(project, sha=sha), []
-        for run in pull.runs:
-            more = {"check_suite": {"id": run.id + 10**6}, "app": {"id": 15368, "slug": "github-actions"}}
-            more["output"] = {"title": None, "summary": None}
-            found += [{**self.job(job), **more} for job in run.jobs + run.old_jobs if run.sha == sha]
-        for check in pull.checks:
-            more = {"check_suite": {"id": check.app}, "app": {"id": check.app, "slug": f"app-{check.app}"}}
-            more["output"] = {"title": None, "summary": check.summary}
-            found += [{**self.job(check), **more}] * (check.sha == sha)
+    def check_run(self, project, check, suite, app):
+        summary = getattr(check, "summary", None)
+        output = {"title": None, "summary": summary, "annotations_count": len(check.annotations)}
+        return {**self.check(project, check), "check_suite": {"id": suite}, "app": app, "output": output}
+
+    def commit_of(self, project, ref):
+        return ref if len(ref) == 40 else next(filter(None, [self.resolve(project, ref)]))
+
+    def get_check_runs(self, query, project, ref):
+        "/repos/([^/]+/[^/]+)/commits/(.+)/check-runs"
+        sha, found = self.commit_of(project, ref), []
+        for run in self.every("runs", project, sha):
+            app = {"id": 15368, "slug": "github-actions"}
+            found += [self.check_run(project, job, run.id + 10**6, app) for job in run.jobs + run.old_jobs]
+        for check in self.every("checks", project, sha):
+            found.append(self.check_run(project, check, check.app, {"id": check.app, "slug": f"app-{check.app}"}))
         return rows(sorted(found, key=lambda row: -row["id"]), "check_runs")
 
-    def get_status(self, query, project, sha):
-        r"/repos/([^/]+/[^/]+)/commits/(\w+)/status"
-        latest = {each.name: each for each in self.pull(project, sha=sha).statuses if each.sha == sha}.values()
+    def get_annotations(self, query, project, check_id):
+        r"/repos/([^/]+/[^/]+)/check-runs/(\d+)/annotations"
+        check = next((each for each in self.every("checks", project) if each.id == int(check_id)), None)
+        return rows(
+            {
+                "path": each.path,
+                "start_line": each.line,
+                "end_line": each.line,
+                "annotation_level": each.level,
+                "title": "",
+                "message": each.message,
+                "raw_details": None,
+            }
+            for each in (check or self.find_job(project, check_id)).annotations
+        )
+
+    def get_status(self, query, project, ref):
+        "/repos/([^/]+/[^/]+)/commits/(.+)/status"
+        sha = self.commit_of(project, ref)
+        latest = {each.name: each for each in self.every("statuses", project, sha)}.values()
         states = {each.result for each in latest}
         state = "failure" if states & {"failure", "error"} else "success" if states == {"success"} else "pending"
         more = {"description": "See the build", "target_url": "https://ci.example.com/1"}
@@ -275,52 +563,101 @@ class GitHubView(View):
         ]
         return rows(found, "statuses", state=state, sha=sha)
 
+    def run(self, run):
+        result, pull = run_result(run), run.pull
+        is_listed = pull.state == "open" and pull.head == run.sha and not pull.fork  # Whoever started the run.
+        return {
+            "id": run.id,
+            "name": run.name,
+            "path": run.path,
+            "workflow_id": int(sha_of(run.path.partition("@")[0])[:7], 16),
+            "event": run.event,
+            "head_sha": run.sha,
+            "head_branch": run.branch,
+            **self.progress(result or (RUNNING if run.jobs else "queued")),
+            "check_suite_id": run.id + 10**6,
+            "run_attempt": run.attempt,
+            "pull_requests": [{"number": pull.number}] if is_listed else [],
+            "created_at": self.time(run.at),
+            "run_started_at": self.time(run.started),
+            "updated_at": self.time(run_updated(run)),
+            "html_url": f"{self.fake.url}/{pull.project}/actions/runs/{run.id}",
+        }
+
+    def find_run(self, project, run_id):
+        return next(run for run in self.every("runs", project) if run.id == int(run_id))
+
     def get_runs(self, query, project):
         "/repos/([^/]+/[^/]+)/actions/runs"
+        runs = reversed(self.every("runs", project, query.get("head_sha")))
+        found = [self.run(run) for run in runs if query.get("branch", run.branch) == run.branch]
+        return rows(matching(found, query, "event"), "workflow_runs")
+
+    def get_run(self, query, project, run_id):
+        r"/repos/([^/]+/[^/]+)/actions/runs/(\d+)"
+        return reply(200, self.run(self.find_run(project, run_id)))
+
+    def get_pending_deployments(self, query, project, run_id):
+        r"/repos/([^/]+/[^/]+)/actions/runs/(\d+)/pending_deployments"
+        run = self.find_run(project, run_id)
         found = [
             {
-                "id": run.id,
-                "name": run.name,
-                "path": f".github/workflows/{run.name.lower()}.yml",
-                "workflow_id": sum(run.name.encode()),
-                "event": run.event,
-                **self.progress(run_result(run)),
-                "check_suite_id": run.id + 10**6,
-                "run_attempt": run.attempt,
-                "created_at": self.time(run.at),
-                "run_started_at": self.time(run.started),
-                "html_url": f"{self.fake.url}/{project}/actions/runs/{run.id}",
+                "environment": {"id": job.id, "name": job.environment},
+                "wait_timer": 0 if job.reviewers else 30,
+                "wait_timer_started_at": None if job.reviewers else self.time(job.at),
+                "current_user_can_approve": False,
+                "reviewers": [{"type": "User", "reviewer": self.user(run.pull, login)} for login in job.reviewers],
             }
-            for run in reversed(self.pull(project, sha=query["head_sha"]).runs)
-            if run.sha == query["head_sha"]
+            for job in run.jobs
+            if job.result == "waiting" and hasattr(job, "environment")
         ]
-        return rows(found, "workflow_runs")
+        return reply(200, found)
 
-    def get_jobs(self, query, project, run_id):
-        r"/repos/([^/]+/[^/]+)/actions/runs/(\d+)/jobs"
-        return rows(map(self.job, next(run for run in self.pull(project).runs if run.id == int(run_id)).jobs), "jobs")
-
-    def get_job(self, query, project, job_id):
-        r"/repos/([^/]+/[^/]+)/actions/jobs/(\d+)"
-        job = self.find_job(project, job_id)
+    def job(self, project, job):
+        has_started = job.log is not None and job.result not in ("queued", "waiting", "skipped")
         steps = [
             {"name": name, "number": number, **self.progress(result), "started_at": self.time(job.at)}
             for number, (name, result) in enumerate([("Set up job", "success"), ("test", job.result)], 1)
         ]
-        return reply(200, {**self.job(job), "steps": steps})
+        return {
+            **self.check(project, job),
+            "run_id": job.run.id,
+            "run_attempt": job.attempt,
+            "workflow_name": job.run.name,
+            "head_branch": job.run.branch,
+            "created_at": self.time(job.at),
+            "runner_name": job.runner if has_started else None,
+            "steps": steps if has_started else [],
+        }
+
+    def get_jobs(self, query, project, run_id):
+        r"/repos/([^/]+/[^/]+)/actions/runs/(\d+)/jobs"
+        run = self.find_run(project, run_id)
+        jobs = run.old_jobs + run.jobs if query.get("filter") == "all" else run.jobs
+        return rows((self.job(project, job) for job in jobs), "jobs")
+
+    def get_job(self, query, project, job_id):
+        r"/repos/([^/]+/[^/]+)/actions/jobs/(\d+)"
+        return reply(200, self.job(project, self.find_job(project, job_id)))
 
     def get_logs(self, query, project, job_id):
         r"/repos/([^/]+/[^/]+)/actions/jobs/(\d+)/logs"
+        if self.find_job(project, job_id).log is None:
+            return reply(404)
         return reply(302, b"", Location=f"{self.fake.other_origin}/blobs/{project}/{job_id}?sig=1")
 
     def get_blob(self, query, project, job_id):
         r"/blobs/([^/]+/[^/]+)/(\d+)"
         return reply(200, self.find_job(project, job_id).log)
 
+    # -- Discussion
+
+    def link(self, pull, item):
+        return f"{self.fake.url}/{pull.project}/pull/{pull.number}#{item.id}"
+
     def said(self, pull, item):
-        url = f"{self.fake.url}/{pull.project}/pull/{pull.number}#{item.id}"
-        user = self.user(pull, item.author)
-        return {"id": item.id, "user": user, "body": item.body, "html_url": url, "author_association": "MEMBER"}
+        row = {"id": item.id, "user": self.user(pull, item.author), "body": item.body}
+        return {**row, "html_url": self.link(pull, item), "author_association": getattr(item, "association", "MEMBER")}
 
     def is_visible(self, review):
         return not review or review.state != "PENDING" or review.author == "agent"  # A draft shows to its author.
@@ -359,20 +696,66 @@ class GitHubView(View):
 
     def get_reactions(self, query, project, number, kind, comment):
         r"/repos/([^/]+/[^/]+)/(?:issues/(\d+)|(issues|pulls)/comments/(\d+))/reactions"
-        pull = self.pull(project, number)
-        on = comment and next(c.id for c in pull.comments if c.id == int(comment) and bool(c.path) == (kind == "pulls"))
+        on = comment and int(comment)
+        if on:
+            comments = ((pull, each) for pull in self.pulls(project) for each in pull.comments)
+            pull = next(pull for pull, each in comments if each.id == on and bool(each.path) == (kind == "pulls"))
+        else:
+            pull = self.pull(project, number)
         return rows(
             {"id": r.id, "user": self.user(pull, r.author), "content": r.content, "created_at": self.time(r.at)}
             for r in pull.reactions
-            if r.on == on
+            if r.on == on and r.listed
         )
+
+    def graphql(self, variables):
+        """The answer to the one query about the merge queue and the conversations."""
+        project, number = f"{variables['owner']}/{variables['name']}", variables["number"]
+        pull = next((p for p in self.fake.pulls if (p.project.lower(), p.number) == (project.lower(), number)), None)
+        if not pull:
+            message = f"Could not resolve to a PullRequest with the number of {number}."
+            error = {"type": "NOT_FOUND", "path": ["repository", "pullRequest"], "message": message}
+            return reply(200, {"data": {"repository": {"pullRequest": None}}, "errors": [error]})
+        start = int(variables.get("cursor") or 0)
+        threads = [
+            {"isResolved": first.resolved, "comments": {"nodes": [{"url": self.link(pull, first)}]}}
+            for first in pull.threads()[start : start + 100]
+        ]
+        end = start + len(threads)
+        page = {"hasNextPage": end < len(pull.threads()), "endCursor": str(end) if threads else None}
+        protection = {"requiresConversationResolution": pull.resolution_required == "protection"}
+        is_protected = pull.protected or pull.resolution_required == "protection"
+        found = {
+            "state": pull.state.upper(),
+            "headRefOid": pull.head,
+            "isInMergeQueue": bool(pull.queue_commit),
+            "autoMergeRequest": {"enabledAt": self.time(pull.updated)} if pull.auto_merge else None,
+            "baseRef": {"refUpdateRule": protection if is_protected else None},
+            "reviewThreads": {"pageInfo": page, "nodes": threads},
+            "timelineItems": {"nodes": pull.timeline[-20:]},
+        }
+        return reply(200, {"data": {"repository": {"pullRequest": found}}})
 
 
 class GitLabView(View):
-    """After GitLab's REST API documentation. The project's id is 77, and a fork's is 88."""
+    """After GitLab's REST API documentation. A run's event, in GitHub's words or GitLab's, is its source."""
 
-    STATUSES = {RUNNING: "running", "failure": "failed", "cancelled": "canceled"}
-    MERGE = {"clean": "mergeable", "dirty": "conflict", "blocked": "not_approved", "unknown": "checking"}
+    STATUSES = {
+        RUNNING: "running",
+        "queued": "pending",
+        "waiting": "manual",
+        "failure": "failed",
+        "cancelled": "canceled",
+    }
+    MERGE = {
+        "clean": "mergeable",
+        "dirty": "conflict",
+        "blocked": "not_approved",
+        "unknown": "checking",
+        "behind": "need_rebase",
+    }
+    SOURCES = {"pull_request": "merge_request_event", "workflow_dispatch": "web"}
+    DANGLING = {"webide", "duo_workflow", "ondemand_dast_scan", "security_orchestration_policy"}  # In no ref's status.
 
     def time(self, moment):
         return datetime.fromtimestamp(moment, timezone(timedelta(hours=2))).isoformat(timespec="milliseconds")
@@ -380,10 +763,6 @@ class GitLabView(View):
     def user(self, login):
         login = login or "ghost"
         return {"id": self.fake.users.setdefault(login, len(self.fake.users) + 1), "username": login, "state": "active"}
-
-    def pipeline(self, project, pipeline_id):
-        runs = (run for pull in self.fake.pulls for run in pull.runs)
-        return next(run for run in runs if (run.id, getattr(run, "project", 77)) == (int(pipeline_id), int(project)))
 
     def get_user(self, query):
         "/user"
@@ -394,128 +773,267 @@ class GitLabView(View):
         login = next(login for login, each in self.fake.users.items() if each == int(user_id))
         return reply(200, {**self.user(login), "bot": any(login in pull.bots for pull in self.fake.pulls)})
 
-    def get_merge_request(self, query, project, number):
-        r"/projects/([^/]+)/merge_requests/(\d+)"
-        pull, pipeline = self.pull(project, number), None
-        for run in pull.runs[-1:]:
-            merged_result, result = getattr(run, "merge_commit", None), run_result(run)
-            pipeline = {
-                "id": run.id,
-                "project_id": getattr(run, "project", 77),
-                "sha": merged_result or run.sha,
-                "ref": f"refs/merge-requests/{number}/{getattr(run, 'ref', 'merge')}" if merged_result else pull.branch,
-                "status": self.STATUSES.get(result, result),
-                "created_at": self.time(run.at),
-                "finished_at": self.time(max([run.at] + [job.ended for job in run.jobs])) if result else None,
-                "yaml_errors": getattr(run, "yaml_errors", None),
-                "web_url": f"{self.fake.url}/gitlab/{pull.project}/-/pipelines/{run.id}",
-            }
-        empty = pull.merge_state == "commits_status"
-        body = {
+    # -- Projects, merge requests and refs
+
+    def project_id(self, project):
+        if project.isdigit():
+            return int(project)
+        return 88 if self.is_fork(self.pull(project), project) else 77
+
+    def get_project(self, query, project):
+        "/projects/([^/]+)"
+        pull = self.pull(project)
+        path = pull.fork if self.is_fork(pull, project) else pull.project
+        body = {"id": self.project_id(project), "path_with_namespace": path, "default_branch": "main"}
+        return reply(200, {**body, "web_url": f"{self.fake.url}/gitlab/{path}"})
+
+    def has_blocking_threads(self, pull):
+        return bool(pull.resolution_required) and not all(first.resolved for first in pull.threads())
+
+    def first_obstacle(self, pull):
+        if pull.draft:
+            return "draft_status"
+        if pull.merge_state in ("clean", "blocked") and "CHANGES_REQUESTED" in self.stances(pull).values():
+            return "requested_changes"
+        if pull.merge_state == "clean" and self.has_blocking_threads(pull):
+            return "discussions_not_resolved"
+        return self.MERGE.get(pull.merge_state, pull.merge_state)
+
+    def listed_merge_request(self, pull):
+        has_conflicts = pull.merge_state in ("dirty", "commits_status")  # The second is an empty merge request.
+        merge_status = "cannot_be_merged" if has_conflicts else "can_be_merged"
+        source = 88 if pull.fork else 77
+        row = {
             "iid": pull.number,
             "project_id": 77,
-            "source_project_id": None if pull.fork_deleted else 77,
+            "target_project_id": 77,
+            "source_project_id": None if pull.fork_deleted else source,
             "state": "opened" if pull.state == "open" else pull.state,
             "draft": pull.draft,
             "sha": pull.head,
             "source_branch": pull.branch,
-            "target_branch": "main",
+            "target_branch": pull.base,
+            "created_at": self.time(pull.created),
             "updated_at": self.time(pull.updated),
-            "detailed_merge_status": "draft_status"
-            if pull.draft
-            else self.MERGE.get(pull.merge_state, pull.merge_state),
-            "has_conflicts": pull.merge_state == "dirty" or empty,
-            "changes_count": None if empty else "3",
-            "merge_commit_sha": "c0ffee" + "0" * 34 if pull.state == "merged" else None,
+            "merge_status": "checking" if pull.merge_state == "unknown" else merge_status,
+            "has_conflicts": has_conflicts,
+            "merge_when_pipeline_succeeds": pull.auto_merge,
+            "blocking_discussions_resolved": not self.has_blocking_threads(pull),
+            "merge_commit_sha": pull.merge_commit if pull.state == "merged" else None,
             "squash_commit_sha": None,
-            "head_pipeline": pipeline,
             "web_url": f"{self.fake.url}/gitlab/{pull.project}/-/merge_requests/{pull.number}",
+        }
+        if self.fake.gitlab_version >= (15, 6):
+            row["detailed_merge_status"] = self.first_obstacle(pull)
+        return row
+
+    def get_merge_request(self, query, project, number):
+        r"/projects/([^/]+)/merge_requests/(\d+)"
+        pull = self.pull(project, number)
+        body = {
+            **self.listed_merge_request(pull),
+            "changes_count": None if pull.merge_state == "commits_status" else "3",
+            "head_pipeline": next(map(self.pipeline, self.runs_of(pull)), None),
         }
         return reply(200, body)
 
-    def get_branch(self, query, branch):
-        "/projects/77/repository/branches/([^/]+)"
-        return reply(
-            200, {"name": branch, "commit": {"id": next(p.tip for p in self.fake.pulls if p.branch == branch)}}
-        )
-
-    def get_commit(self, query, sha):
-        r"/projects/\d+/repository/commits/(\w+)"
-        run = next(run for p in self.fake.pulls for run in p.runs if sha in (run.sha, getattr(run, "merge_commit", 0)))
-        parents = getattr(run, "parents", ["ba5e" * 10] + [run.sha] * (sha != run.sha))
-        return reply(200, {"id": sha, "parent_ids": parents})
+    def get_merge_requests(self, query, project):
+        "/projects/([^/]+)/merge_requests"
+        pulls = [pull for pull in reversed(self.pulls(project)) if not self.is_fork(pull, project)]
+        return rows(matching(map(self.listed_merge_request, pulls), query, "state", "source_branch"))
 
     def get_versions(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/versions"
         pull = self.pull(project, number)
         return rows([{"id": 1, "head_commit_sha": pull.head, "created_at": self.time(pull.updated)}])
 
+    def get_branch(self, query, project, branch):
+        "/projects/([^/]+)/repository/branches/([^/]+)"
+        return reply(200, {"name": branch, "commit": {"id": self.tip(project, branch)}})
+
+    def get_tag(self, query, project, name):
+        "/projects/([^/]+)/repository/tags/([^/]+)"
+        tag = self.find_tag(project, name)
+        return reply(200, {"name": name, "target": tag.object or tag.sha, "commit": {"id": tag.sha}})
+
+    def get_commit(self, query, project, ref):
+        "/projects/([^/]+)/repository/commits/([^/]+)"
+        run = next((run for run in self.runs_in(project) if ref == self.tested_commit(run)), None)
+        sha = ref if run else self.resolve(project, ref)
+        if not sha:
+            return reply(404, {"message": "404 Commit Not Found"})
+        parents = [FIRST_BASE, run.sha] if run and run.sha != sha else [FIRST_BASE]
+        path = run.pull.project if run else self.pull(project).project
+        body = {"id": sha, "short_id": sha[:8], "parent_ids": getattr(run, "parents", parents)}
+        return reply(200, {**body, "web_url": f"{self.fake.url}/gitlab/{path}/-/commit/{sha}"})
+
+    # -- CI
+
+    def tested_commit(self, run):
+        """A merged-results pipeline, and its children, run on a commit that joins the head to the base."""
+        if run.event == "parent_pipeline":
+            return self.tested_commit(run.trigger.run)
+        return getattr(run, "merge_commit", None) or run.sha
+
+    def ref_of(self, run):
+        if run.event == "parent_pipeline":
+            return self.ref_of(run.trigger.run)
+        if run.event != "pull_request":
+            return run.branch
+        kind = getattr(run, "ref", "merge") if hasattr(run, "merge_commit") else "head"
+        number = run.pull.number if run.branch == run.pull.branch else run.pull.number + 1000  # Another one's.
+        return f"refs/merge-requests/{number}/{kind}"
+
+    def runs_of(self, pull):
+        """The pipelines of a merge request and of its source branch, newest first."""
+        runs = [run for run in reversed(pull.runs) if run.branch == pull.branch]
+        return [run for run in runs if not run.trigger and run.event not in self.DANGLING]
+
+    def runs_in(self, project):
+        project_id = self.project_id(project)
+        pulls = self.fake.pulls if project.isdigit() else self.pulls(project)
+        return [run for pull in pulls for run in pull.runs if getattr(run, "project", 77) == project_id]
+
+    def find_run(self, project, pipeline_id):
+        return next(run for run in self.runs_in(project) if run.id == int(pipeline_id))
+
+    def listed_pipeline(self, run):
+        result = run_result(run)
+        return {
+            "id": run.id,
+            "project_id": getattr(run, "project", 77),
+            "sha": self.tested_commit(run),
+            "ref": self.ref_of(run),
+            "status": self.STATUSES.get(result, result),
+            "source": self.SOURCES.get(run.event, run.event),
+            "created_at": self.time(run.at),
+            "updated_at": self.time(run_updated(run)),
+            "web_url": f"{self.fake.url}/gitlab/{run.pull.project}/-/pipelines/{run.id}",
+        }
+
+    def pipeline(self, run):
+        return {
+            **self.listed_pipeline(run),
+            "tag": run.branch in run.pull.tags,
+            "started_at": self.time(run.at),  # A retry does not move it.
+            "finished_at": None if run_result(run) in UNFINISHED else self.time(run_updated(run)),
+            "yaml_errors": getattr(run, "yaml_errors", None),
+        }
+
     def get_pipeline(self, query, project, pipeline_id):
-        r"/projects/(\d+)/pipelines/(\d+)"
-        return reply(200, {"id": int(pipeline_id), "name": self.pipeline(project, pipeline_id).name})
+        r"/projects/([^/]+)/pipelines/(\d+)"
+        run = self.find_run(project, pipeline_id)
+        return reply(200, {**self.pipeline(run), "name": run.name})
+
+    def get_pipelines(self, query, project):
+        "/projects/([^/]+)/pipelines"
+        runs = [run for run in reversed(self.runs_in(project)) if run.event != "parent_pipeline"]
+        found = [{**self.listed_pipeline(run), "name": run.name} for run in runs]
+        return rows(matching(found, query, "sha", "ref", "source", "status"))
+
+    def get_merge_request_pipelines(self, query, project, number):
+        r"/projects/([^/]+)/merge_requests/(\d+)/pipelines"
+        return rows(map(self.listed_pipeline, self.runs_of(self.pull(project, number))))
 
     def job(self, job):
-        status = self.STATUSES.get(job.result, job.result)
-        row = {"id": job.id, "name": job.name, "status": status, "allow_failure": job.optional}
-        return {**row, "created_at": self.time(job.at)}
+        result = job_result(job)
+        has_started = result not in ("created", "queued", "waiting", "manual", "skipped")
+        return {
+            "id": job.id,
+            "name": job.name,
+            "status": self.STATUSES.get(result, result),
+            "allow_failure": job.optional,
+            "created_at": self.time(job.at),
+            "started_at": self.time(job.at) if has_started else None,
+            "finished_at": self.time(job.ended) if has_started and result else None,
+        }
 
-    def get_jobs(self, query, project, pipeline_id, kind):
-        r"/projects/(\d+)/pipelines/(\d+)/(job|bridge)s"
+    def listed_job(self, job):
+        row = {**self.job(job), "stage": "test", "duration": None}
+        row["web_url"] = f"{self.fake.url}/gitlab/{job.run.pull.project}/-/jobs/{job.id}"
+        if row["started_at"]:  # It grows while the job runs, so the list's ETag changes with every request.
+            row["duration"] = (job.ended if row["finished_at"] else self.fake.now()) - job.at
+        if row["status"] == "failed":
+            row["failure_reason"] = getattr(job, "failure_reason", "script_failure")
+        if job.kind == "bridge":
+            row["downstream_pipeline"] = self.listed_pipeline(job.child) if hasattr(job, "child") else None
+        return row
+
+    def get_jobs(self, query, project, pipeline_id):
+        r"/projects/([^/]+)/pipelines/(\d+)/jobs"
+        run = self.find_run(project, pipeline_id)
+        jobs = run.old_jobs + run.jobs if query.get("include_retried") == "true" else run.jobs
+        return rows(self.listed_job(job) for job in reversed(jobs) if job.kind == "job")
+
+    def get_triggers(self, query, project, pipeline_id, name):
+        r"/projects/([^/]+)/pipelines/(\d+)/(bridges|trigger_jobs)"
+        if name not in self.fake.trigger_lists or (name == "trigger_jobs" and self.fake.gitlab_version < (19, 2)):
+            return reply(404, {"error": "404 Not Found"})
+        jobs = self.find_run(project, pipeline_id).jobs
+        return rows(self.listed_job(job) for job in reversed(jobs) if job.kind == "bridge")
+
+    def get_statuses(self, query, project, sha):
+        r"/projects/([^/]+)/repository/commits/(\w+)/statuses"
+        runs = [run for run in self.runs_in(project) if sha == self.tested_commit(run)]
+        runs = [run for run in runs if run.id == int(query.get("pipeline_id", run.id))]
+        more = {"sha": sha, "description": None, "target_url": None}
         return rows(
-            dict(
-                {"failure_reason": "script_failure"} if job.result == "failure" else {},
-                **self.job(job),
-                stage="test",
-                web_url=f"{self.fake.url}/gitlab/-/jobs/{job.id}",
-            )
-            for job in reversed(self.pipeline(project, pipeline_id).jobs)
-            if job.kind == kind
+            {**self.job(job), **more, "pipeline_id": run.id, "ref": self.ref_of(run)}
+            for run in runs
+            for job in run.jobs
         )
 
-    def get_statuses(self, query, project):
-        r"/projects/(\d+)/repository/commits/\w+/statuses"
-        run = self.pipeline(project, query["pipeline_id"])
-        more = {"pipeline_id": run.id, "description": None, "target_url": None}
-        return rows({**self.job(job), **more} for job in run.jobs)
-
     def get_trace(self, query, project, job_id):
-        r"/projects/(\d+)/jobs/(\d+)/trace"
-        job = self.find_job("77", job_id)
-        return reply(200, job.log) if self.pipeline(project, job.run.id) and job.kind == "job" else reply(404)
+        r"/projects/([^/]+)/jobs/(\d+)/trace"
+        jobs = (job for run in self.runs_in(project) for job in run.jobs + run.old_jobs)
+        job = next(job for job in jobs if job.id == int(job_id) and job.kind == "job")
+        return reply(200, job.log or b"")
 
-    def stances(self, project, number):
-        reviews = self.pull(project, number).reviews
-        return {each.author: each.state for each in reviews if each.state not in ("COMMENTED", "PENDING")}.items()
+    # -- Discussion
+
+    def stances(self, pull):
+        return {each.author: each.state for each in pull.reviews if each.state not in ("COMMENTED", "PENDING")}
 
     def get_approvals(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/approvals"
-        users = [{"user": self.user(login)} for login, state in self.stances(project, number) if state == "APPROVED"]
+        stances = self.stances(self.pull(project, number))
+        users = [{"user": self.user(login)} for login, state in stances.items() if state == "APPROVED"]
         return reply(200, {"approved": True, "approvals_required": 0, "approved_by": users})
 
     def get_reviewers(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/reviewers"
+        pull = self.pull(project, number)
         states = {"APPROVED": "approved", "CHANGES_REQUESTED": "requested_changes", "DISMISSED": "unapproved"}
         return rows(
-            {"user": self.user(login), "state": states[state]} for login, state in self.stances(project, number)
+            {"user": self.user(login), "state": states[state]}
+            for login, state in self.stances(pull).items()
+            if login not in pull.removed_reviewers
         )
+
+    def note(self, note):
+        row = {"id": note.id, "body": note.body, "author": self.user(note.author), "system": note.system}
+        row.update(type=note.path and "DiffNote", created_at=self.time(note.at), resolvable=bool(note.path))
+        row.update(updated_at=self.time(note.touched if note.touched - note.at > 0.0005 else note.at))
+        if note.path:
+            row["position"] = {"new_path": note.path, "old_path": note.path, "new_line": note.line, "old_line": None}
+            row["resolved"] = (note.parent or note).resolved
+        return row
 
     def get_notes(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/notes"
-        found = []
-        for note in self.pull(project, number).comments:
-            row = {"id": note.id, "body": note.body, "author": self.user(note.author), "system": note.system}
-            row.update(type=note.path and "DiffNote", created_at=self.time(note.at))
-            row.update(updated_at=self.time(note.touched if note.touched - note.at > 0.0005 else note.at))
-            if note.path:
-                row["position"] = {
-                    "new_path": note.path,
-                    "old_path": note.path,
-                    "new_line": note.line,
-                    "old_line": None,
-                }
-            found.append(row)
+        found = map(self.note, self.pull(project, number).comments)
         order = query.get("order_by", "created_at")
         return rows(sorted(found, key=lambda row: (row[order], row["id"]), reverse=query.get("sort") != "asc"))
+
+    def get_discussions(self, query, project, number):
+        r"/projects/([^/]+)/merge_requests/(\d+)/discussions"
+        threads = {}
+        for note in self.pull(project, number).comments:
+            threads.setdefault((note.parent or note).id, []).append(self.note(note))
+        return rows(
+            {"id": sha_of(f"thread {first}"), "individual_note": not notes[0]["resolvable"], "notes": notes}
+            for first, notes in threads.items()
+        )
 
     def get_emoji(self, query, project, number, note):
         r"/projects/([^/]+)/merge_requests/(\d+)(?:/notes/(\d+))?/award_emoji"
@@ -527,7 +1045,7 @@ class GitLabView(View):
 
 
 class Fake:
-    """GitHub at / and GitLab at /gitlab/api/v4, with ETags, pages, a quota and faults."""
+    """GitHub at / and at /api/v3, and GitLab at /gitlab/api/v4, with ETags, pages, a quota and faults."""
 
     def __init__(self, clock=time.time):
         self.clock, self.skew, self.latency = clock, 0, 0
@@ -535,6 +1053,11 @@ class Fake:
         self.pulls, self.users, self.faults, self.requests = [], {}, [], []
         self.tokens = set(TOKENS.values())
         self.quota, self.remaining, self.reset = 5000, 5000, clock() + 3600
+        self.graphql_remaining = 5000
+        self.gitlab_version = (19, 2)
+        self.trigger_lists = {"bridges", "trigger_jobs"}
+        self.answers = {}  # The last right answer to each URL.
+        self.connections = []  # Every one that was ever accepted.
         self.views = GitHubView(self), GitLabView(self)
         self.stopped = threading.Event()
 
@@ -542,107 +1065,172 @@ class Fake:
         return self.clock() + self.skew
 
     def open_pull(self, project="acme/widgets", number=42):
-        self.pulls.append(Pull(self.now, project, number))
-        self.pulls[-1].branch += str(number)
-        return self.pulls[-1]
+        """Ids are unique across pull requests, and those of one project share its branches and tags."""
+        pull = Pull(self.now, project, number, first_id=1000 + 10**7 * len(self.pulls))
+        pull.branch += str(number)
+        sibling = next((each for each in self.pulls if each.project == project), pull)
+        pull.branches, pull.tags = sibling.branches, sibling.tags
+        self.pulls.append(pull)
+        return pull
 
     def fail(self, pattern, response, times=float("inf")):
         """Answers matching URLs with a reply, or through a function that gets the handler and may return one."""
         self.faults.append(Record(pattern=pattern, response=response, times=times))
         return self.faults[-1]
 
+    def remember(self):
+        """The answers given so far, for `serve_stale`."""
+        return dict(self.answers)
+
+    def serve_stale(self, remembered, pattern, times=1):
+        """Gives the next matching request the answer that its URL got earlier, as a lagging replica would."""
+        urls = "|".join(re.escape(url) for url in remembered if re.search(pattern, url))
+        assert urls, f"nothing like {pattern} had been asked for"
+        return self.fail(f"^({urls})$", lambda handler: remembered[local(handler.path)], times)
+
     def charged(self):
         return [request.url for request in self.requests if request.charged]
 
-    def page(self, url):
+    # -- From a request to its reply
+
+    def page(self, url, accept=""):
         """The right reply to a URL, before any matter of headers."""
         parts = urlsplit(url)
         query, gitlab = dict(parse_qsl(parts.query)), parts.path.startswith("/gitlab/api/v4")
-        path = re.sub("^/gitlab/api/v4", "", parts.path).replace("/repositories/77", f"/repos/{self.pulls[0].project}")
-        found = self.views[gitlab].route(path, query)
+        path = re.sub("^/gitlab/api/v4|^/api/v3", "", parts.path)
+        found = self.views[gitlab].route(path.replace("/repositories/77", f"/repos/{self.pulls[0].project}"), query)
+        if re.search(r"vnd\.github(\.v3)?\.sha", accept):
+            found = getattr(found, "as_sha", found)
         if not hasattr(found, "rows"):
             return found
         size, page = min(100, int(query.get("per_page", 20 if gitlab else 30))), int(query.get("page", 1))
-        body, headers = found.rows[(page - 1) * size : page * size], {}
-        if len(found.rows) > page * size:
-            path = parts.path.replace(f"/repos/{self.pulls[0].project}", "/repositories/77")
-            headers["Link"] = f'<{self.url}{path}?{urlencode({**query, "page": page + 1})}>; rel="next"'
-            headers.update({"X_Next_Page": str(page + 1)} if gitlab else {})
+        last = -(-len(found.rows) // size)
+        body = found.rows[(page - 1) * size : page * size]
         body = {**found.envelope, "total_count": len(found.rows), found.key: body} if found.key else body
-        return reply(200, body, **headers)
+        return reply(200, body, **self.page_headers(parts.path, query, page, last))
 
-    def answer(self, handler):
-        url, token = handler.path, handler.headers.get("Authorization", "").replace("Bearer ", "")
-        request = Record(url=url, token=token, host=handler.headers["Host"], at=self.now(), charged=False)
-        self.requests.append(request)
-        time.sleep(self.latency / 2)
-        found = None
+    def page_headers(self, path, query, page, last):
+        links, headers = {}, {}
+        if page > 1:
+            links.update(prev=page - 1, first=1)
+        if page < last and path.startswith("/gitlab/"):  # GitLab may not know the last page.
+            links["next"] = headers["X_Next_Page"] = str(page + 1)
+        elif page < last:
+            links.update(next=page + 1, last=last)
+        address = self.url + path.replace(f"/repos/{self.pulls[0].project}/", "/repositories/77/")
+        parts = [f'<{address}?{urlencode({**query, "page": each})}>; rel="{name}"' for name, each in links.items()]
+        return {**headers, "Link": ", ".join(parts)} if parts else {}
+
+    def fault_for(self, url, handler):
         for fault in list(self.faults):
-            if not found and fault.times > 0 and re.search(fault.pattern, url):
+            if fault.times > 0 and re.search(fault.pattern, url):
                 fault.times -= 1
                 found = fault.response(handler) if callable(fault.response) else fault.response
+                if found:
+                    return found
+        return None
+
+    def refusal(self, request):
+        """What the host answers to a bad or missing token, or to a spent quota."""
+        if request.token and request.token not in self.tokens:
+            return reply(401, {"message": "Bad credentials"})
+        if not request.token and re.search(r"/user$|/notes|/discussions|/statuses\?|/users/|/graphql$", request.url):
+            return reply(401)
+        if request.body and self.graphql_remaining <= 0:
+            return reply(200, {"errors": [{"type": "RATE_LIMITED", "message": "API rate limit exceeded"}]})
+        if request.body or self.remaining > 0:
+            return None
+        if request.url.startswith("/gitlab/"):
+            return reply(429, b"Retry later\n")
+        return reply(403, {"message": "API rate limit exceeded"})
+
+    def right_answer(self, request):
+        if not request.body:
+            found = self.page(request.url, request.headers.get("Accept", ""))
+        elif request.url in ("/graphql", "/api/graphql"):
+            found = self.views[0].graphql(request.body["variables"])
+        else:
+            found = reply(404)
+        self.answers[request.url] = found
+        return found
+
+    def encode(self, found, request):
+        """The reply in bytes, or a 304 if the client has it already."""
+        body, headers = found.body, dict(found.headers)
+        if isinstance(body, (dict, list)):
+            body = json.dumps(body).encode()
+            if found.status == 200 and not request.body:
+                headers["ETag"] = f'W/"{hashlib.md5(body).hexdigest()}"'
+        if found.status == 200 and headers.get("ETag", "") == request.headers.get("If-None-Match"):
+            return reply(304, b"", ETag=headers["ETag"])
+        return Record(status=found.status, body=body, headers=headers)
+
+    def charge(self, request, status):
+        """Takes a request from its quota, and gives the headers that say what is left."""
+        gitlab = request.url.startswith("/gitlab/")
+        request.charged = status != 304 or not request.token or gitlab
+        if request.body:
+            self.graphql_remaining = max(0, self.graphql_remaining - 1)
+            quota = {"Limit": 5000, "Remaining": self.graphql_remaining, "Resource": "graphql"}
+        else:
+            self.remaining = max(0, self.remaining - request.charged)
+            quota = {"Limit": self.quota, "Remaining": self.remaining, **({} if gitlab else {"Resource": "core"})}
+        prefix = "RateLimit-" if gitlab else "X-RateLimit-"
+        return {prefix + name: value for name, value in {**quota, "Reset": int(self.reset) + 1}.items()}
+
+    def answer(self, handler):
+        """Needs only the handler's `path` and `headers`, and for GraphQL its parsed `body`."""
+        request = Record(
+            url=local(handler.path),
+            proxied=handler.path != local(handler.path),
+            headers=handler.headers,
+            body=getattr(handler, "body", None),
+            token=handler.headers.get("Authorization", "").replace("Bearer ", ""),
+            host=handler.headers.get("Host"),
+            at=self.now(),
+            charged=False,
+        )
+        self.requests.append(request)
+        self.travel()
+        found = self.fault_for(request.url, handler)
         if found == "handled":
             return None
         if self.now() >= self.reset:
-            self.remaining, self.reset = self.quota, self.now() + 3600
-        if not found and token and token not in self.tokens:
-            found = reply(401, {"message": "Bad credentials"})
-        if not found and not token and re.search(r"/user$|/notes|/statuses\?|/users/", url):
-            found = reply(401)
-        if not found and self.remaining <= 0:
-            found = (
-                reply(429, b"Retry later\n")
-                if "/gitlab/" in url
-                else reply(403, {"message": "API rate limit exceeded"})
-            )
-        found = found or self.page(url)
-        status, body, headers = found.status, found.body, dict(found.headers)
-        if isinstance(body, (dict, list)):
-            body = json.dumps(body).encode()
-            if status == 200:
-                headers["ETag"] = f'W/"{hashlib.md5(body).hexdigest()}"'
-                if headers["ETag"] == handler.headers.get("If-None-Match"):
-                    status, body, headers = 304, b"", {"ETag": headers["ETag"]}
-        if not url.startswith("/blobs"):
-            request.charged = status != 304 or not token or "/gitlab/" in url
-            self.remaining = max(0, self.remaining - request.charged)
-            prefix = "RateLimit-" if "/gitlab/" in url else "X-RateLimit-"
-            quota = {"Limit": self.quota, "Remaining": self.remaining, "Reset": int(self.reset) + 1}
-            headers = {**{prefix + name: value for name, value in quota.items()}, **headers}
-        time.sleep(self.latency / 2)
-        return Record(status=status, body=body, headers=headers)
+            self.remaining, self.graphql_remaining, self.reset = self.quota, 5000, self.now() + 3600
+        found = self.encode(found or self.refusal(request) or self.right_answer(request), request)
+        if not request.url.startswith("/blobs"):
+            found.headers = {**self.charge(request, found.status), **found.headers}
+        self.travel()
+        return found
+
+    def travel(self):
+        if self.latency:
+            time.sleep(self.latency / 2)
+
+    def post(self, handler):
+        handler.body = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))
+        return self.answer(handler)
+
+    # -- The server
 
     def serve(self, tls=None):
-        fake = self
-
-        class Handler(http.server.BaseHTTPRequestHandler):
-            def do_GET(self):
-                with contextlib.suppress(OSError):
-                    self.send(fake.answer(self))
-
-            def do_POST(self):
-                self.send(fake.post(self))
-
-            def send(self, found):
-                if found:
-                    self.send_response_only(found.status)
-                    whole = isinstance(found.body, bytes)
-                    headers = {"Date": email.utils.formatdate(fake.now(), usegmt=True), **found.headers}
-                    for name, value in {**({"Content-Length": len(found.body)} if whole else {}), **headers}.items():
-                        self.send_header(name, value)
-                    self.end_headers()
-                    for piece in [found.body] if whole else found.body():
-                        self.wfile.write(piece)
-
-        self.server = listen(Handler, tls)
+        self.server = listen(type("Handler", (Connection,), {"fake": self}), tls)
         port = self.server.server_port
         self.url, self.other_origin = f"http{'s' * bool(tls)}://127.0.0.1:{port}", f"http://localhost:{port}"
         return self
+
+    def close_idle(self):
+        """Hangs up, without a word, on every connection that is between requests."""
+        for each in self.connections:
+            if each.is_idle:
+                with contextlib.suppress(OSError):
+                    each.connection.shutdown(socket.SHUT_RDWR)
 
     def stop(self):
         self.stopped.set()
         self.server.shutdown()
         self.server.server_close()
+        self.close_idle()
 
     def hang(self, handler):
         self.stopped.wait(60)
@@ -655,10 +1243,59 @@ class Fake:
             "GITHUB_TOKEN": TOKENS["github"],
             "GITLAB_TOKEN": TOKENS["gitlab"],
             "DUMBWAITER_DB": db,
+            "DUMBWAITER_LOGIN": "0",  # Never the developer's own gh or glab.
             **{
                 name if name.isupper() else f"DUMBWAITER_{name.upper()}": str(value) for name, value in settings.items()
             },
         }
+
+
+def local(target):
+    """A request's path and query. A proxy is sent the origin as well."""
+    return re.sub("^https?://[^/]*", "", target)
+
+
+class Connection(http.server.BaseHTTPRequestHandler):
+    """One client's connection to a fake. It stays open between requests, as the hosts' do."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True  # Or a body would wait 40 ms behind its headers.
+    fake = None
+    is_idle = True
+
+    def handle(self):
+        self.fake.connections.append(self)
+        with contextlib.suppress(OSError):
+            super().handle()
+
+    def do_GET(self):
+        self.respond(self.fake.answer)
+
+    def do_POST(self):
+        self.respond(self.fake.post)
+
+    def respond(self, answer):
+        self.is_idle, self.body = False, None
+        found = answer(self)
+        if found:
+            self.send(found)
+        else:  # A fault has written what it liked.
+            self.close_connection = True
+
+    def send(self, found):
+        headers = {"Date": email.utils.formatdate(self.fake.now(), usegmt=True), **found.headers}
+        is_streamed = callable(found.body)
+        if is_streamed or {"Content-Length", "Transfer-Encoding"} & set(headers):  # A fault's framing may be false.
+            headers["Connection"] = "close"
+        if not is_streamed:
+            headers.setdefault("Content-Length", len(found.body))
+        self.send_response_only(found.status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        for piece in found.body() if is_streamed else [found.body]:
+            self.wfile.write(piece)
+        self.is_idle = True
 
 
 def listen(handler, tls=None):
@@ -2805,7 +3442,8 @@ class FaultsTest(Story):
                     re.escape(url) + "$", reply(200, json.dumps(mutate(chance, self.fake.page(url).body)).encode())
                 )
                 result = start()
-                self.assertIn(result.get("error", {}).get("kind"), (None, "unavailable", "not_found"), url)
+                known = None, "unavailable", "not_found", "auth"  # GitLab drops a field that the token may not see.
+                self.assertIn(result.get("error", {}).get("kind"), known, url)
                 dw.dump(result).encode()
                 self.fake.faults.clear()
 
