@@ -56,6 +56,7 @@ import sys
 import threading
 import time
 import urllib.request
+from collections import deque
 from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timezone
 from typing import Any, Callable, Generic, Iterable, Iterator, Mapping, NamedTuple, Protocol, Sequence, TypeVar
@@ -452,6 +453,240 @@ class Wait(NamedTuple):
     @property
     def pending(self) -> bool:
         return self.outcome.status == "pending"
+
+
+# ==== Logs: the few lines that say why a job failed ===================================================================
+# A log may run to gigabytes, and its end is mostly a build tool signing off. The cause can be thousands of lines
+# higher. But tools word failure much alike, so one pass can grade each line: a verdict names what failed, a reason says
+# why, and a hint merely sounds bad. Compilers put the cause first and test runners last, so a step keeps the first and
+# the last few lines of each grade, with their neighbours, and its own last lines. These take turns for the room, so
+# that no one kind of noise can fill it.
+#
+# What must stay true: all that is kept has a fixed size, and a line is redacted before it is shortened for show.
+
+MAX_EXCERPT_CHARS = 2000
+MAX_LINE_BYTES = 4096  # The rest of a longer line is dropped.
+MAX_SHOWN_CHARS = 400  # Of one line.
+KEPT_AT_EACH_END = 12  # Of the lines of one grade.
+LINES_AFTER = 4  # Kept after a graded line, as a message often follows its heading.
+VERDICT, REASON, HINT = 2, 3, 8  # A grade is how long its lines wait between turns.
+
+# Only a line with a bad word or shape is graded. That spares most of a huge log the slower patterns.
+BAD_WORDS = frozenset(
+    b"err error errors fail fails failed failing failure failures fatal fault panic panicked assert assertion expected "
+    b"unexpected not cannot unable such denied refused timed killed invalid missing undefined wrong conflict exceeded "
+    b"reformat diff".split()
+)
+WORDS_ONLY = re.sub(rb"[^\w/-]", b" ", bytes(range(256))).lower()  # A table for bytes.translate.
+HEADING = r"\s*(?:[●✕✖✗✘×⨯❌]|\d+\)|_+(?= \S.* _+$)) "  # How test runners list their failures.
+BAD_SHAPE = rf"{HEADING}|[Ee]:? |\s*[^\s:]+:\d+:"  # Or a letter for "error", or a file and line.
+VERDICT_LINE = rf"^{HEADING}|^##\[error|\bFAIL(?:ED|URE)?\b|^\W*(?:not ok|Failed (?!to))|\.Failed|panic(?::|ked)|wrong:"
+REASON_LINE = (
+    r"(?:Error|Exception|Failure)(?: \[\w+\])?:|\bERR(?:OR\b|!)|^[Ee]:? |\.[a-z]+:\d+(?::\d+:?|:) "
+    r"|(?i:\b(?:error|fatal|failure)(?:\[\w+\]| [a-z]+\d+)?:|^ *(?:[\w:]+ +)?error |^\W*(?:assert|expected))"
+)
+PASSED_LINE = r"^\W*(?:ok|PASS|Passed|RUN)\b|[✓✔√]| (?:ok$|PASSED|SKIPPED|XFAIL)|Failures: 0, Errors: 0"
+WARNING_LINE = r"(?i)(?!e )(?:(?!error|fail).)*?(?:warn(?:ing)?[:\] ]|\bnote:)"
+PROGRAM_LOG_LINE = r"\d\d:\d\d:\d\d.{0,60}\bERROR\b"  # Often what a passing test provoked.
+FILLER_LINE = (  # Stack frames, rules, and how build tools sign off whatever went wrong.
+    r"(?: +|.*\t)at \S|\t/\S+:\d|\S+\(\{?0x|(?:\[\w+\]|FAIL)?\W*$|g?make\S*: (?:\*\*\* \[|Leaving)"
+    r"|(?i:(?:\S+ )?(?:build fail\w+(?: in | with an|\W*$)|re-?run|run with|to see|for more|get more|please refer))"
+)
+
+# What the runners add. GitLab's timestamp is followed by the number of a stream.
+LOG_STAMP = r"(?a)\ufeff?(\d\d\d\d-\d\d-\d\dT\d\d:\d\d:\d\d)[.\d]*Z(?: [0-9a-f]{2}[OE][ +]| |$)"
+LOG_COLOUR = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\(B"
+LOG_MARKER = r"##\[group\](?:Run .*)?|##\[endgroup\]|section_(?:start|end):\d+:\S*"
+GITHUB_STEP = "##[group]Run "
+GITLAB_STEP = r"section_start:\d+:(?:step|build)_script"
+CLEANUP = r"^Post job cleanup|section_start:\d+:(?:after_script|\w{1,30}_on_failure|cleanup_file_variables)"
+ERROR_MARKS = ("##[error]", "ERROR: Job failed")
+EXIT_MARKS = ("##[error]Process completed with exit code", "ERROR: Job failed")
+
+compiled = functools.lru_cache(maxsize=None)(re.compile)  # On first use, and quicker to look up than re's own cache.
+
+
+def log_lines(pieces: Iterable[bytes]) -> Iterator[str]:
+    """The lines that are not empty. A carriage return ends one too, as a progress bar may never send a line feed."""
+    unfinished = b""
+    for piece in itertools.chain(pieces, [b"\n"]):
+        lines = (unfinished + piece).replace(b"\r", b"\n").split(b"\n")
+        unfinished = lines.pop()[: MAX_LINE_BYTES + 1]
+        for line in filter(None, lines):
+            if len(line) > MAX_LINE_BYTES:  # The last word goes too: half a token could not be redacted.
+                line = re.sub(rb"(?<![\w.-])[\w.-]{0,255}\Z", b"", line[:MAX_LINE_BYTES]) + b"..."
+            yield line.decode("utf-8", "replace")
+
+
+def cleaned_lines(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """The time, to the second, and the text of each line. Times compare as text."""
+    now = ""
+    for line in lines:
+        if stamp := compiled(LOG_STAMP).match(line):
+            now = stamp[1]
+            line = line[stamp.end() :]
+        if "\x1b" in line:
+            line = compiled(LOG_COLOUR).sub("", line)
+        if not line.isprintable():
+            line = printable(line)
+        yield now, line.rstrip()
+
+
+def line_grade(line: str) -> int:
+    """VERDICT, REASON, HINT, or 0 for a line that tells of no failure."""
+    words = line.encode("utf-8", "replace").translate(WORDS_ONLY).split()
+    has_bad_word = not BAD_WORDS.isdisjoint(words)
+    if not (has_bad_word or "Error" in line or "Exception" in line or compiled(BAD_SHAPE).match(line)):
+        return 0
+    line = line[:MAX_SHOWN_CHARS]
+    if line.startswith(EXIT_MARKS) or re.search(PASSED_LINE, line) or re.match(FILLER_LINE, line):
+        return 0
+    if re.search(VERDICT_LINE, line):
+        return VERDICT
+    if re.match(WARNING_LINE, line):
+        return 0
+    if re.search(REASON_LINE, line) and not re.search(PROGRAM_LOG_LINE, line):
+        return REASON
+    return HINT if has_bad_word else 0
+
+
+def tells_of_failure(line: str) -> bool:
+    return line_grade(line) != 0
+
+
+class StepLog:
+    """What is worth keeping of one step. Each line is kept with its number, which shows the order and the gaps."""
+
+    def __init__(self, began: str = "") -> None:
+        self.began = began
+        self.ended = began
+        self.count = 0
+        self.last: deque[tuple[int, str]] = deque(maxlen=100)
+        self.up_to_error: list[tuple[int, str]] = []  # The last lines at the last error mark, if there is one.
+        # For each grade, passages by their wording. A passage is a graded line, the one before it, and those after.
+        self.passages: dict[int, dict[str, list[tuple[int, str]]]] = {VERDICT: {}, REASON: {}, HINT: {}}
+        self.growing: list[tuple[int, str]] = []
+        self.near_verdict_until = 0
+
+    def add(self, line: str) -> None:
+        self.count += 1
+        entry = self.count, line
+        if 0 < len(self.growing) < 2 + LINES_AFTER:
+            self.growing.append(entry)
+        if grade := line_grade(line):
+            if grade == VERDICT:
+                self.near_verdict_until = self.count + 3 * LINES_AFTER
+            elif self.count <= self.near_verdict_until:  # It is likely to explain that verdict.
+                grade = VERDICT if grade == REASON else REASON
+            passages = self.passages[grade]
+            wording = re.sub(r"\d+", "", line)  # A line that differs only in its numbers is a repeat.
+            if wording not in passages:
+                before = self.last[-1] if self.last else entry
+                self.growing = passages[wording] = [entry, before]
+            if len(passages) > 2 * KEPT_AT_EACH_END:
+                del passages[list(passages)[KEPT_AT_EACH_END]]
+        self.last.append(entry)
+        if line.startswith(ERROR_MARKS):
+            self.up_to_error = list(self.last)
+
+    def by_turn(self) -> list[tuple[int, str]]:
+        """The lines kept, in the order in which they are offered room."""
+        ending = self.up_to_error or self.last
+        turns = list(in_turns(reversed(ending), 0))
+        for grade, passages in self.passages.items():
+            for index, (entry, before, *after) in enumerate(passages.values()):
+                turn = grade * min(1.5 * index + 0.5, len(passages) - index - 0.5)  # From both ends inwards.
+                turns.append((turn, entry))
+                neighbours = [*after[:2], before, *after[2:]]
+                turns += in_turns((near for near in neighbours if near <= ending[-1]), 2 * turn)
+        return list(dict.fromkeys(entry for _, entry in sorted(turns)))
+
+
+def in_turns(entries: Iterable[tuple[int, str]], turn: float) -> Iterator[tuple[float, tuple[int, str]]]:
+    """Gives lines their turns, one after another. Filler waits until all else has had one."""
+    for entry in entries:
+        if re.match(FILLER_LINE, entry[1]):
+            yield 1000 + turn, entry
+        else:
+            yield turn, entry
+            turn += 1.5
+
+
+def log_steps(lines: Iterable[str], began: str) -> Iterator[StepLog]:
+    """The steps of a log, less the runner's own text. It is also divided at `began`, in case no step is marked."""
+    step = StepLog()
+    previous = ""
+    skip_until: tuple[str, ...] = ()
+    for now, line in cleaned_lines(lines):
+        # Tools open groups too, but only GitHub's runner follows the title with the script or with its settings.
+        command = previous[len(GITHUB_STEP) :] if GITHUB_STEP in previous else ""
+        is_echo = command and line in (command, "with:", "env:", "##[endgroup]")
+        is_marked = "##[" in line or "section_" in line or "Post job" in line
+        if is_echo or (is_marked and re.search(GITLAB_STEP, line)):
+            yield step
+            step = StepLog(now)
+        elif step.ended < began <= now:
+            yield step
+            step = StepLog()
+        step.ended = now
+        previous = line
+        if is_echo:
+            step.add(f"Run {command}")
+            skip_until = ("##[endgroup]", *ERROR_MARKS)
+        elif is_marked and re.search(CLEANUP, line):
+            skip_until = ERROR_MARKS
+        if skip_until and not line.startswith(skip_until):
+            continue
+        skip_until = ()
+        if is_marked:
+            line = re.sub(LOG_MARKER, "", line)
+        if line:
+            step.add(line)
+    yield step
+
+
+def failed_step(lines: Iterable[str], step_began: float) -> StepLog:
+    """The step that fits the API's time, logged an error, and has most to say. In a log cut short, the last one."""
+    began = format_time(step_began).rstrip("Z") if step_began else ""
+
+    def likelihood(step: StepLog) -> tuple[int, ...]:
+        fit = (step.count > 0, step.ended >= began)
+        said = sum(map(len, step.passages.values()))
+        return (*fit, step.began >= began, said) if step.up_to_error else fit
+
+    best = StepLog()
+    for step in log_steps(lines, began):
+        best = max(step, best, key=likelihood)
+        if began and step.up_to_error and step.ended > began:  # One that ends in that second may be the step before.
+            break
+    return best
+
+
+def excerpt(
+    lines: Iterable[str], step_began: float = 0, redact: Callable[[str], str] = str, limit: int = MAX_EXCERPT_CHARS
+) -> str:
+    """The lines of the failed step that say what failed, and its last ones. `step_began` is 0 if it is not known."""
+    width = min(MAX_SHOWN_CHARS, limit)
+    chosen: list[tuple[int, str]] = []
+    for number, line in failed_step(lines, step_began).by_turn():
+        line = redact(line)
+        if len(line) > width:
+            line = line[: width - 1] + "…"
+        chosen.append((number, line))
+        if len(joined_with_gaps(chosen)) > limit:
+            chosen.pop()
+    return joined_with_gaps(chosen)
+
+
+def joined_with_gaps(entries: Iterable[tuple[int, str]]) -> str:
+    lines: list[str] = []
+    expected = 0
+    for number, line in sorted(entries):
+        if lines and number != expected:
+            lines.append("[...]")
+        lines.append(line)
+        expected = number + 1
+    return "\n".join(lines)
 
 
 # ==== 4. Ledger: which events are news ================================================================================
