@@ -1,21 +1,27 @@
-"""Completes a wait in real hosts, each configured by its snippet in the README and driven by a scripted model.
+"""Takes a pull request from red to green in real hosts, set up by the README's own lines, with a scripted model.
 
     npm install --prefix DIR @anthropic-ai/claude-code@2.1.358 @openai/codex@0.177.3 @google/gemini-cli@0.72.0
     python .ci/hosts.py DIR/node_modules/.bin              about a minute
+    python .ci/hosts.py DIR/node_modules/.bin --login      with no token, and a stand-in gh that is logged in
     python .ci/hosts.py DIR/node_modules/.bin --hold 630   outlasts the default limits of Codex and Gemini CLI
 
-The model calls wait_start on a pull request of the fake GitHub, whose checks then pass. A host passes if it hands the
-model `satisfied`, and the fake saw the token. Needs Linux, root, node, unshare and ip: it all runs in a network
-namespace that has only loopback, and each host gets a temporary home, a bare environment and dummy keys.
+The model waits on a pull request of the fake GitHub, whose check fails. It waits again after that, and a fix passes.
+A set-up passes if the model was handed the failed job's log and then the green, at one request for each; if the user's
+token and variables reached the server; and if a plugin kept its database out of the folder that an update replaces.
+
+Needs Linux, root, git, node, unshare and ip: it all runs in a network namespace that has only loopback, and each host
+gets a temporary home, a bare environment and dummy keys.
 """
 
 import argparse
+import contextlib
 import http.server
 import json
 import os
 import re
 import shlex
 import shutil
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -23,179 +29,353 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Callable, NamedTuple
 
+from install import publish, snippet
 from isolate import isolate
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 from test_dumbwaiter_mcp import TOKENS, Fake, listen  # noqa: E402
 
-PROMPT = "Tell me when CI has passed."
-ARGUMENTS = {"selector": {"url": "acme/widgets#42"}, "condition": "checks_succeeded", "await": True}
+CAUSE = "AssertionError: the gear turned 41 times"
+LOG = f"FAIL: test_gear\n{CAUSE}\n##[error]Process completed with exit code 1.\n".encode()
+PLUGIN_DB = ".dumbwaiter/waits.sqlite"
 
-# The `python` that the snippets name. It records what the host says, and starts no server that would miss the fake.
+# Claude Code and Codex begin their first turn without a server that is slow to start, so hosts start one at a time.
+STARTING = threading.Lock()
+
+# The `python3` that the README names. It records what the host says, and starts no server that would miss the fake.
 PYTHON = """#!/bin/sh
+env > {home}/server.env
 [ "$GITHUB_API_URL" = {url} ] || {{ echo "GITHUB_API_URL did not reach the server." >> {home}/host.log; exit 1; }}
 tee -a {home}/mcp.log | {python} "$@"
 """
 
-# -- The model. Each function is the event stream of one reply in a vendor's API: a call of wait_start, or "Done."
+# Like the real gh, it finds its login only if the variable that says where has reached it.
+GH = """#!/bin/sh
+[ "$1 $2" = "auth token" ] && cat "$GH_CONFIG_DIR/token"
+"""
+
+# -- The model. For each vendor's API, a function gives the event stream of one reply: a call of wait_start, or "Done."
 
 
-def anthropic(call):
+def flatten(request):
+    """A request as text to search. Hosts nest a tool's result in it as JSON within JSON."""
+    return json.dumps(request, separators=(",", ":")).replace("\\", "")
+
+
+def next_arguments(request):
+    """What a good agent would now pass to wait_start, or None when it has nothing more to wait for."""
+    results = re.findall(r'"wait_id":"(w_[^"]+)","status":"(\w+)"', flatten(request))
+    if not results:
+        return {"selector": {"url": "acme/widgets#42"}, "condition": "checks_succeeded", "await": True}
+    wait_id, status = results[-1]
+    return {"after": wait_id, "await": True} if status == "failed" else None
+
+
+def offered_name(request):
+    """The host's name for wait_start, if the request offers it as a tool."""
+    found = re.search(r'"name":"(\w*wait_start)"', flatten(request.get("tools")))
+    return found and found[1]
+
+
+def unique(prefix):
+    return f"{prefix}_{time.time_ns()}"
+
+
+def anthropic(request, arguments):
+    name = arguments and offered_name(request)
     block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": "Done."}
-    if call:
-        block = {"type": "tool_use", "id": "toolu_1", "name": "mcp__dumbwaiter__wait_start", "input": {}}
-        delta = {"type": "input_json_delta", "partial_json": json.dumps(ARGUMENTS)}
+    if name:
+        block = {"type": "tool_use", "id": unique("toolu"), "name": name, "input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
     usage = {"input_tokens": 1, "output_tokens": 1}
-    message = {"id": f"msg_{time.time_ns()}", "role": "assistant", "model": "scripted", "content": [], "usage": usage}
+    message = {"id": unique("msg"), "role": "assistant", "model": request["model"], "content": [], "usage": usage}
     return [
         {"type": "message_start", "message": message},
         {"type": "content_block_start", "index": 0, "content_block": block},
         {"type": "content_block_delta", "index": 0, "delta": delta},
         {"type": "content_block_stop", "index": 0},
-        {"type": "message_delta", "delta": {"stop_reason": "tool_use" if call else "end_turn"}, "usage": usage},
+        {"type": "message_delta", "delta": {"stop_reason": "tool_use" if name else "end_turn"}, "usage": usage},
         {"type": "message_stop"},
     ]
 
 
-def openai(call):
+def openai_call(request, arguments):
+    """Calls wait_start directly if it is offered. Otherwise Codex has it in a script runner, which must be polled."""
+    running = re.search(r"Script running with cell ID (\w+)", json.dumps(request["input"][-1]))
+    if running:
+        return {"type": "function_call", "name": "wait", "arguments": json.dumps({"cell_id": running[1]})}
+    if '"name":"wait_start"' in flatten(request):
+        name = {"namespace": "mcp__dumbwaiter", "name": "wait_start"}
+        return {"type": "function_call", **name, "arguments": json.dumps(arguments)}
+    script = f"text(await tools.mcp__dumbwaiter__wait_start({json.dumps(arguments)}))"
+    return {"type": "custom_tool_call", "name": "exec", "input": script}
+
+
+def openai(request, arguments):
     item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]}
-    if call:
-        item = {"type": "function_call", "call_id": "call_1", "namespace": "mcp__dumbwaiter", "name": "wait_start"}
-        item["arguments"] = json.dumps(ARGUMENTS)
+    if arguments:
+        item = {"call_id": unique("call"), **openai_call(request, arguments)}
     return [
         {"type": "response.output_item.done", "item": item},
-        {"type": "response.completed", "response": {"id": "resp_1"}},
+        {"type": "response.completed", "response": {"id": unique("resp")}},
     ]
 
 
-def google(call):
-    part = {"functionCall": {"name": "mcp_dumbwaiter_wait_start", "args": ARGUMENTS}} if call else {"text": "Done."}
-    return [{"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}]
+def candidate(part):
+    return {"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}
 
 
-def serve_model(speak, log):
-    """Serves a model that logs its requests and calls wait_start once, when first offered it. Returns its URL."""
-    called = threading.Event()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            with log.open("a") as file:
-                print(json.dumps(body), file=file)
-            call = not called.is_set() and "wait_start" in json.dumps(body.get("tools"))
-            if call:
-                called.set()
-            self.send_response_only(200)
-            self.send_header("Content-Type", "text/event-stream")
-            self.end_headers()
-            for event in speak(call):
-                name = f"event: {event['type']}\n" if "type" in event else ""
-                self.wfile.write(f"{name}data: {json.dumps(event)}\n\n".encode())
-
-        def log_message(self, *args):
-            pass
-
-    return f"http://127.0.0.1:{listen(Handler).server_port}"
+def google(request, arguments):
+    name = arguments and offered_name(request)
+    part = {"functionCall": {"name": name, "args": arguments}} if name else {"text": "Done."}
+    return [candidate(part)]
 
 
-# -- The hosts. Each function applies the README's snippet, points the host at the model, and returns its command.
+def as_event(event):
+    name = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name}data: {json.dumps(event)}\n\n"
 
 
-def snippet(readme, lead):
-    """The first code block after some words."""
-    block = re.search(re.escape(lead) + r".*?```\w*\n(.*?)```", readme, re.DOTALL)[1]
-    return block.replace("/path/to", str(ROOT))
+# Gemini CLI's default is to have a small model rate the prompt first, and to choose the model by that.
+RATING = {"text": json.dumps({"complexity_reasoning": "One tool call.", "complexity_score": 1})}
+
+
+class Model:
+    """Serves one vendor's API, and keeps the requests."""
+
+    MOST_REQUESTS = 200  # A host that refuses the tool would be asked for it for ever.
+
+    def __init__(self, speak):
+        requests = self.requests = []
+        ratings = self.ratings = []
+
+        class Handler(http.server.BaseHTTPRequestHandler):
+            def handle(self):
+                with contextlib.suppress(ConnectionError):  # Hosts try this as their proxy, and hang up when refused.
+                    super().handle()
+
+            def do_POST(self):
+                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                if self.path.endswith(":generateContent"):
+                    ratings.append(request)
+                    return self.send("application/json", json.dumps(candidate(RATING)))
+                requests.append({"model": self.path, **request})  # Google's API names the model in the path.
+                arguments = next_arguments(request) if len(requests) < Model.MOST_REQUESTS else None
+                self.send("text/event-stream", "".join(map(as_event, speak(request, arguments))))
+
+            def send(self, content_type, text):
+                self.send_response_only(200)
+                self.send_header("Content-Type", content_type)
+                self.end_headers()
+                self.wfile.write(text.encode())
+
+            def log_message(self, *args):
+                pass
+
+        self.url = f"http://127.0.0.1:{listen(Handler).server_port}"
+
+    def was_told(self, words):
+        return any(words in flatten(request) for request in self.requests)
+
+
+# -- The hosts. Each function points one at the model, leaving the model's name to it, and returns flags to add.
 
 
 def write(path, text):
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
 
 
-def claude(readme, home, env, model):
-    env.update(ANTHROPIC_BASE_URL=model, ANTHROPIC_AUTH_TOKEN="dummy")
+def claude(home, env, url):
+    env.update(ANTHROPIC_BASE_URL=url, ANTHROPIC_AUTH_TOKEN="dummy")
     env.update(ENABLE_TOOL_SEARCH="false")  # Or the model would have to look wait_start up first.
-    add = shlex.split(snippet(readme, "Claude Code:"))
-    subprocess.run(add, cwd=home / "project", env=env, stdout=subprocess.DEVNULL, check=True)
-    return ["claude", "-p", PROMPT, "--allowedTools", "mcp__dumbwaiter"]
+    return []
 
 
-def codex(readme, home, env, model):
-    write(home / ".codex/config.toml", snippet(readme, "**Codex**"))
-    provider = f'model_providers.scripted={{name="scripted", base_url="{model}"}}'
-    options = ["-m", "scripted", "-c", "model_provider=scripted", "-c", provider]
-    return ["codex", "exec", "--skip-git-repo-check", *options, PROMPT]
+def codex(home, env, url):
+    provider = f'model_providers.scripted={{name="scripted", base_url="{url}"}}'
+    return ["-c", "model_provider=scripted", "-c", provider]
 
 
-def gemini(readme, home, env, model):
-    write(home / ".gemini/settings.json", snippet(readme, "**Gemini CLI**"))
-    write(home / "project/.gemini/settings.json", '{"security": {"auth": {"selectedType": "gemini-api-key"}}}')
-    env.update(GOOGLE_GEMINI_BASE_URL=model, GEMINI_API_KEY="dummy", GEMINI_CLI_TRUST_WORKSPACE="true")
-    return ["gemini", "-m", "scripted", "--allowed-mcp-server-names", "dumbwaiter", "-p", PROMPT]
+def gemini(home, env, url):
+    settings = json.loads((home / ".gemini/settings.json").read_text())
+    settings.setdefault("security", {})["auth"] = {"selectedType": "gemini-api-key"}  # As signing in would.
+    write(home / ".gemini/settings.json", json.dumps(settings))
+    env.update(GOOGLE_GEMINI_BASE_URL=url, GEMINI_API_KEY="dummy")
+    env.update(GITHUB_SHA="0" * 40)  # As in GitHub Actions, where Gemini CLI passes on the fewest variables.
+    return []
 
 
-HOSTS = {"claude": (claude, anthropic), "codex": (codex, openai), "gemini": (gemini, google)}
+class Setup(NamedTuple):
+    connect: Callable
+    speak: Callable
+    lead: str  # The README's words before the snippet.
+    file: str = ""  # Where in the home the snippet goes. Without one, its lines are commands.
+
+
+SETUPS = {
+    "claude-plugin": Setup(claude, anthropic, "**Claude Code**"),
+    "codex-plugin": Setup(codex, openai, "**Codex**"),
+    "claude": Setup(claude, anthropic, "**Claude Code, without the plugin**"),
+    "codex": Setup(codex, openai, "**Codex, without the plugin**", ".codex/config.toml"),
+    "gemini": Setup(gemini, google, "**Gemini CLI**", ".gemini/settings.json"),
+}
+
+# -- The user
+
+
+def exports(home, fake, model, login):
+    """What the user has exported: every variable that the server or gh reads, or else as few as can be."""
+    few = {"GITHUB_API_URL": fake.url, "GITLAB_API_URL": f"{fake.url}/gitlab/api/v4", "GH_CONFIG_DIR": f"{home}/gh"}
+    if login:
+        return few
+    certificates = ssl.get_default_verify_paths()
+    return {
+        **few,
+        "GITHUB_TOKEN": TOKENS["github"],
+        "GH_TOKEN": "ghp_unused",
+        "GITLAB_TOKEN": TOKENS["gitlab"],
+        "GLAB_CONFIG_DIR": f"{home}/glab",
+        "XDG_CONFIG_HOME": f"{home}/.config",
+        "XDG_RUNTIME_DIR": str(home),
+        "DBUS_SESSION_BUS_ADDRESS": f"unix:path={home}/bus",  # The way to the keyring, where gh keeps its token.
+        **dict.fromkeys(["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"], model.url),  # It proxies nothing.
+        **dict.fromkeys(["NO_PROXY", "no_proxy"], "127.0.0.1,localhost"),
+        "SSL_CERT_FILE": certificates.openssl_cafile,
+        "SSL_CERT_DIR": certificates.openssl_capath,
+        "GITHUB_RUN_ID": "1",
+        "RUNNER_NAME": "runner",
+        "CI_JOB_ID": "1",
+        "DUMBWAITER_DB": f"{home}/exported.sqlite",
+        "DUMBWAITER_AWAIT_TTL_SECS": "900",
+        "DUMBWAITER_ENGINE": "0",
+        "DUMBWAITER_WATCHER": "0",
+        "DUMBWAITER_POLL_MIN_SECS": "1",
+        "DUMBWAITER_POLL_MAX_SECS": "30",
+        "DUMBWAITER_SETTLE_SECS": "2",
+        "DUMBWAITER_LOGIN": "0",
+        "DUMBWAITER_DEBUG": "0",
+    }
+
+
+def furnish(home, executables, fake):
+    """Makes a home with a project in it, and returns the environment of a user who has exported nothing."""
+    subprocess.run(["git", "init", "--quiet", home / "project"], check=True)
+    write(home / "gh/token", TOKENS["github"])
+    write(home / "bin/gh", GH)
+    write(home / "bin/python3", PYTHON.format(url=fake.url, python=shlex.quote(sys.executable), home=home))
+    for program in (home / "bin").iterdir():
+        program.chmod(0o755)
+    for log in "mcp.log", "server.env":
+        (home / log).touch()
+    path = f"{home}/bin:{executables.resolve()}:{Path(shutil.which('node')).parent}:{os.defpath}"
+    return {"HOME": str(home), "PATH": path, "GIT_CONFIG_GLOBAL": str(publish(home))}
+
+
+def follow_readme(readme, setup, home, place):
+    """Sets the host up as the README says, and returns the README's command for running it unattended."""
+    lines = snippet(readme, setup.lead).replace("/path/to", str(ROOT))
+    if setup.file:
+        write(home / setup.file, lines)
+    else:
+        subprocess.run(["sh", "-ec", lines], stdout=place["stderr"], **place)
+    commands = map(shlex.split, snippet(readme, "**Unattended**").splitlines())
+    return next(command for command in commands if command[0] == setup.connect.__name__)
+
 
 # -- The check
 
 
-def prepare(home, executables, fake):
-    """Furnishes a home, and returns the environment of a user who has exported a token and an API's address."""
-    (home / "project").mkdir(parents=True)
-    write(home / "bin/python", PYTHON.format(url=fake.url, python=shlex.quote(sys.executable), home=home))
-    (home / "bin/python").chmod(0o755)
-    for log in ("mcp.log", "model.log"):
-        (home / log).touch()
-    path = f"{home}/bin:{executables.resolve()}:{Path(shutil.which('node')).parent}:{os.defpath}"
-    exported = {"GITHUB_TOKEN": TOKENS["github"], "GITHUB_API_URL": fake.url}
-    # With GITHUB_SHA set, as in GitHub Actions, Gemini CLI passes on only the variables that its snippet names.
-    return {"HOME": str(home), "PATH": path, "GITHUB_SHA": "0" * 40, **exported}
+def run_until(host, test, patience=120):
+    """Returns when the test holds, the host has ended, or it has had long enough."""
+    deadline = time.monotonic() + patience
+    while not test() and host.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+
+def play_ci(host, pull, job, model, hold):
+    """Fails the check after a while, and pushes a fix once the model has heard."""
+    run_until(host, lambda: False, patience=hold)
+    pull.finish(job, "failure")
+    run_until(host, lambda: model.was_told('"status":"failed"'))
+    pull.push()
+    pull.job("unit", "success")
+    run_until(host, lambda: False)
+    host.kill()
+
+
+def variable_faults(name, home, exported):
+    received = dict(re.findall(r"^(\w+)=(.*)", (home / "server.env").read_text(), re.MULTILINE))
+    if name == "codex-plugin":  # Its manifest cannot give a variable a default, so it fixes the database's place.
+        exported = {key: value for key, value in exported.items() if key != "DUMBWAITER_DB"}
+    lost = [variable for variable, value in exported.items() if received.get(variable) != value]
+    if lost:
+        yield f"these did not reach the server: {', '.join(lost)}"
+    # To Python these are not the same as unset: they hide the system's certificates, or the proxy in upper case.
+    for variable in "SSL_CERT_FILE", "SSL_CERT_DIR", "https_proxy", "http_proxy", "no_proxy":
+        if variable in received and variable not in exported:
+            yield f"{variable} was unset, and reached the server as {received[variable]!r}"
+
+
+def story_faults(name, home, fake, model):
+    if not re.search(r'"name":"\w*wait_start"', flatten(model.requests[:1])):
+        yield "the first request did not offer wait_start (on a busy machine, the host may not have waited for it)"
+    if not model.was_told(CAUSE):
+        yield "the failed job's log did not reach the model"
+    if not model.was_told('"status":"satisfied"'):
+        yield "the green did not reach the model"
+    if len(model.requests) != 3:
+        yield "the model should get 3 requests: the prompt, the red and the green"
+    if {request.token for request in fake.requests if "/repos/" in request.url} != {TOKENS["github"]}:
+        yield "the fake did not get the token"
+    databases = [home / PLUGIN_DB, home / "exported.sqlite"]
+    if name.endswith("-plugin") and not any(path.exists() for path in databases):
+        yield f"the database is not at ~/{PLUGIN_DB}"
 
 
 def check(name, options, home):
-    configure, speak = HOSTS[name]
+    setup = SETUPS[name]
     fake = Fake().serve()
     pull = fake.open_pull()
-    job = pull.job("unit")
-    env = prepare(home, options.bin, fake)
-    command = configure(options.readme.read_text("utf-8"), home, env, serve_model(speak, home / "model.log"))
-    with (home / "host.log").open("a") as log:
+    job = pull.job("unit", log=LOG)
+    model = Model(setup.speak)
+    exported = exports(home, fake, model, options.login)
+    env = {**furnish(home, options.bin, fake), **exported}
+    with STARTING, (home / "host.log").open("a") as log:
         place = {"cwd": home / "project", "env": env, "stdin": subprocess.DEVNULL, "stderr": log}
-        version = re.search(r"\d[\d.]+", subprocess.check_output([name, "--version"], text=True, **place))[0]
-        host = subprocess.Popen(command, stdout=log, **place)
+        command = follow_readme(options.readme.read_text("utf-8"), setup, home, place)
+        flags = setup.connect(home, env, model.url)
+        version = re.search(r"\d[\d.]+", subprocess.check_output([command[0], "--version"], text=True, **place))[0]
+        host = subprocess.Popen(command + flags, stdout=log, **place)
+        run_until(host, lambda: fake.requests)
+    play_ci(host, pull, job, model, options.hold)
 
-    deadline, waited = time.time() + options.hold + 120, 0
-    while host.poll() is None and time.time() < deadline:
-        time.sleep(0.5)
-        waited = time.time() - fake.requests[0].at if fake.requests else 0
-        if waited > options.hold and not job.result:
-            pull.finish(job)
-    host.kill()
-
-    heard = (home / "model.log").read_text().replace("\\", "")  # Hosts nest the result as JSON within JSON.
-    satisfied = bool(job.result) and '"status":"satisfied"' in heard
+    faults = [*story_faults(name, home, fake, model), *variable_faults(name, home, exported)]
     revisions = re.findall(r'protocolVersion":"([\d-]+)', (home / "mcp.log").read_text("utf-8")) or ["unused"]
-    token = {request.token for request in fake.requests} == {TOKENS["github"]}
-    print(
-        f"{'ok' if satisfied and token else 'FAILED'}: {name} {version}, MCP {revisions[-1]}, "
-        f"{'' if satisfied else 'not '}satisfied after {waited:.0f} s, token {'' if token else 'not '}seen"
-    )
-    if not (satisfied and token):
-        print((home / "host.log").read_text("utf-8")[-2000:])
-    return satisfied and token
+    models = sorted({re.sub(r".*/|:.*", "", request["model"]) for request in model.requests})
+    facts = f"{name} {version}, MCP {revisions[-1]}, {len(model.requests)} requests to {' and '.join(models)}"
+    if model.ratings:
+        facts += f", and {len(model.ratings)} to choose that model"
+    if faults:
+        print("\n  ".join([f"FAILED: {facts}", *faults]), (home / "host.log").read_text("utf-8")[-2000:], sep="\n")
+    else:
+        print(f"ok: {facts}")
+    return not faults
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("bin", type=Path, help="the folder with the hosts' executables")
-    parser.add_argument("--hosts", nargs="+", choices=HOSTS, default=list(HOSTS), help="default: all, at once")
-    parser.add_argument("--hold", type=float, default=5, metavar="SECS", help="how long the checks run (under 900)")
+    parser.add_argument("--hosts", nargs="+", choices=SETUPS, default=list(SETUPS), help="default: all")
+    parser.add_argument("--hold", type=float, default=5, metavar="SECS", help="how long the check runs (under 900)")
+    parser.add_argument("--login", action="store_true", help="export no token, so that the server must ask gh")
     parser.add_argument("--readme", type=Path, default=ROOT / "README.md", help="where the snippets are")
     options = parser.parse_args()
     isolate()
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(HOSTS)) as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(SETUPS)) as pool:
         return not all(list(pool.map(lambda name: check(name, options, Path(folder, name)), options.hosts)))
 
 
