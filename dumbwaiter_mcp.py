@@ -61,11 +61,8 @@ Words with a fixed meaning:
 
 from __future__ import annotations
 
-import base64
-import email.utils
 import functools
 import hashlib
-import http.client
 import io
 import itertools
 import json
@@ -75,16 +72,33 @@ import random
 import re
 import signal
 import sqlite3
-import ssl
 import sys
 import threading
 import time
-import urllib.request
 from collections import Counter, deque
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
-from typing import Any, Callable, Generic, Iterable, Iterator, Mapping, NamedTuple, Protocol, Sequence, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    Generic,
+    Iterable,
+    Iterator,
+    Mapping,
+    NamedTuple,
+    Protocol,
+    Sequence,
+    TypeVar,
+)
 from urllib.parse import quote, unquote, urljoin, urlsplit
+
+if TYPE_CHECKING:  # At run time, import_network_modules() does this.
+    import base64
+    import email.utils
+    import http.client
+    import ssl
+    import urllib.request
 
 __all__ = ["__version__", "main"]
 __version__ = "1.1.0"
@@ -1975,14 +1989,14 @@ def once_settled(scene: Scene, selection: Selection, fact: Fact) -> Fact:
 
 
 def find_done(scene: Scene, selection: Selection, reds: Mapping[str, Fact], failure: str) -> Finding:
-    if not any(map(scene.is_established, reds.values())):
-        return Finding(undecided(["done"], done_about(scene, reds)), {"state": "pending"}, "confirming a failure")
-    done = Fact("done", done_about(scene, reds), f"the checks have finished, and {failure}")
-    return Finding([once_settled(scene, selection, done)], {"state": "failure"})
-
-
-def done_about(scene: Scene, reds: Iterable[str]) -> str:
-    return f"{scene.snapshot.head}:{digest(sorted(reds))}"
+    done = Fact(
+        "done",
+        about=f"{scene.snapshot.head}:{digest(sorted(reds))}",
+        says=f"the checks have finished, and {failure}",
+        at_least=max((red.at_least for red in reds.values() if scene.is_new(red)), default=0),
+    )
+    progress = "" if all(map(scene.is_established, reds.values())) else "confirming a failure"
+    return Finding([once_settled(scene, selection, done)], {"state": "pending"}, progress)
 
 
 def find_green_or_stall(scene: Scene, selection: Selection, concerned: Sequence[Check]) -> Finding:
@@ -2619,7 +2633,7 @@ def await_call(*ids: str) -> str:
 def plain_advice(wait: Wait, kind: str, rerun_command: str = "") -> str:
     again = start_call(after=wait.id)
     if kind == "doubt" and wait.request.sha:  # A chain drops the sha, and would judge the very commit just refused.
-        again = start_call(after=wait.id, selector={"sha": wait.request.sha})
+        again = start_call(after=wait.id, **{"await": True}, selector={"sha": wait.request.sha})
     rerun = f" (to re-run: {rerun_command})" if rerun_command else ""
     return KINDS[kind].advice.format(again=again, rerun=rerun)
 
@@ -2974,7 +2988,7 @@ def after_probe(schedule: Schedule, settings: Settings, *, now: float, jitter: f
 
 
 def how_it_expired(wait: Wait, last: Schedule, poll: Polled, settings: Settings, now: float) -> str:
-    """Words for the summary if a wait ends now for its age. Empty if it goes on. `wait` is as it was before the poll."""
+    """Words for the summary if a wait ends now for its age; else empty. `wait` is as it was before the poll."""
     if poll.life_left > 0:
         return ""
     if poll.failure:  # A poll that failed is no last poll: the machine may just have woken, with no network yet.
@@ -2998,8 +3012,16 @@ MAX_REPLY_SECS = 30
 PIECE_BYTES = 1 << 18
 MAX_IDLE_SECS = 50  # Routers forget an idle connection without a word, and the next request on it would just hang.
 MAX_IDLE_CONNECTIONS = 32
-NETWORK_ERRORS = (OSError, http.client.HTTPException, ValueError)
-CLOSED_WHILE_IDLE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
+
+
+def import_network_modules() -> None:
+    """They would add a fifth to the start-up, and a host starts this server for many a conversation with no wait."""
+    global base64, email, http, ssl, urllib
+    import base64
+    import email.utils
+    import http.client
+    import ssl
+    import urllib.request
 
 
 class TimedReader(io.RawIOBase):
@@ -3102,7 +3124,7 @@ def send(connection: Any, route: Route, request: Outgoing) -> http.client.HTTPRe
             connection.sock.settimeout(connection.timeout)
         connection.request("POST" if request.body else "GET", target.geturl(), request.body, headers)
         response: http.client.HTTPResponse = connection.getresponse()
-    except NETWORK_ERRORS:
+    except Exception:
         connection.close()
         raise
     return response
@@ -3122,7 +3144,8 @@ class Connections:
         connection = self.take(route)
         response = None
         if connection:
-            with suppress(*CLOSED_WHILE_IDLE):  # That is no error. Nothing that we send changes anything, so retry.
+            # The host may have closed it meanwhile. That is no error, and nothing that we send is unsafe to repeat.
+            with suppress(ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
                 response = send(connection, route, request)
         if not connection or not response:
             connection = route.connect()
@@ -3475,6 +3498,7 @@ class Client:
     def __init__(
         self, account: Account, dialect: Dialect, settings: Settings, shared: Shared, connections: Connections
     ) -> None:
+        import_network_modules()
         self.account = account
         self.dialect = dialect
         self.settings = settings
@@ -3670,7 +3694,7 @@ class Client:
                 if response.status in (301, 308) and home == url:
                     home = moved
                 url = moved
-        except NETWORK_ERRORS as error:
+        except (OSError, ValueError, http.client.HTTPException) as error:
             if self.settings.debug:
                 self.settings.log(f"{address(url)} failed: {error!r}")
             raise network_failure(error, self.account, self.settings) from None
@@ -3719,7 +3743,7 @@ class Client:
 
 
 class Listing:
-    """Reads one list. Its pages are not one snapshot: a row that is added or removed meanwhile shifts all the others."""
+    """Reads one list. Its pages are not one snapshot: a row that is added or removed meanwhile shifts the others."""
 
     def __init__(self, client: Client, path: str, key: str = "", options: Options = PLAIN) -> None:
         self.client = client
@@ -3736,19 +3760,21 @@ class Listing:
         url = self.first
         for number in range(1, MAX_PAGES + 1):
             reply, rows = self.page(url, self.options if number == 1 else later)
-            if reply.has_too_many_pages:  # Spare the hundred requests.
-                self.check_limit()
+            if reply.has_too_many_pages and self.has_page_past_limit():  # Which spares a hundred requests.
+                break
             yield url, rows
             # An ETag covers one page and a 304 need not repeat Link, so a full page may have gained a successor.
             if not reply.next_page and len(rows) < PAGE_SIZE:
                 return
             url = f"{self.first}&page={number + 1}" if reply.next_page in ("", BY_NUMBER) else reply.next_page
-        self.check_limit(url)
+        else:
+            if not reply.next_page and not self.has_page_past_limit():
+                return
+        raise unavailable(f"The list at {address(self.first)} runs past the limit of {MAX_PAGES} pages")
 
-    def check_limit(self, url: str = "") -> None:
-        _, rows = self.page(url or f"{self.first}&page={MAX_PAGES + 1}", PLAIN)
-        if rows:
-            raise unavailable(f"The list at {address(self.first)} runs past the limit of {MAX_PAGES} pages")
+    def has_page_past_limit(self) -> bool:
+        _, rows = self.page(f"{self.first}&page={MAX_PAGES + 1}", PLAIN)
+        return bool(rows)
 
     def read(self, parse: Callable[[Field], T], later: Options | None = None) -> list[T]:
         """Every row, each parsed as it arrives. `later` is for the pages after the first."""
@@ -3756,19 +3782,19 @@ class Listing:
         for _ in range(3):
             parsed: list[T] = []
             ids = {}
-            last_charged = 0
+            last_changed = 0
             for url, rows in self.pages(later):
                 parsed += map(parse, rows)
                 ids[url] = row_ids(rows)
                 if url in self.client.replies and not self.client.replies[url].checked:  # It was not in the cache.
-                    last_charged = len(ids) - 1
-            if self.is_whole(ids, last_charged):
+                    last_changed = len(ids) - 1
+            if self.is_whole(ids, last_changed):
                 return parsed
             self.options = self.options._replace(max_age=0, again=True)
             later = Options(again=True)
         raise unavailable(f"The list at {address(self.first)} kept changing while its pages were being read")
 
-    def is_whole(self, ids: Mapping[str, list[int]], last_changed: int) -> bool:
+    def is_whole(self, ids: Mapping[str, list[str]], last_changed: int) -> bool:
         """A shift changes the later pages. So only the pages before one that has changed need a second look."""
         every_id = [each for page in ids.values() for each in page]
         if len(ids) > 1 and len(set(every_id)) < len(every_id):
@@ -3791,8 +3817,8 @@ class Listing:
         return parsed
 
 
-def row_ids(rows: Iterable[Field]) -> list[int]:
-    return [row["id"].number() for row in rows if row["id"]]
+def row_ids(rows: Iterable[Field]) -> list[str]:
+    return [str(row["id"].value) for row in rows if row["id"]]
 
 
 # ==== 17. Providers: what reading any host involves ===================================================================
@@ -7085,8 +7111,8 @@ class Tools:
 
 INSTRUCTIONS = """\
 To wait for CI, a review, a comment or a merge on GitHub or GitLab, use these tools, not sleep loops.
-Call wait_start with selector, condition and await: true, then do what the result's `next` says. The selector is a pull \
-request; for CI it may also be a branch or tag (owner/repo@main), a commit or a run.
+Call wait_start with selector, condition and await: true, then do what the result's `next` says. The selector is a \
+pull request; for CI it may also be a branch or tag (owner/repo@main), a commit or a run.
 To look after a pull request, start with any_of ["checks_succeeded", "comment_received", "pr_approved", \
 "changes_requested", "merge_conflict", "pr_closed"] and filters {"author_denylist": ["@me"]}. If you share the user's \
 account, @me hides them too: filtered_count says how many events were hidden. After each result, act on it and call \

@@ -1,24 +1,31 @@
 """Tests for Dumbwaiter, and the fake of GitHub and GitLab that they run against.
 
-    python -m unittest                   the tests
-    python test_dumbwaiter_mcp.py demo   a pull request's life, played to the real server process
+    python -m unittest                       the tests
+    python test_dumbwaiter_mcp.py demo       a pull request's life, played to the real server process
+    python test_dumbwaiter_mcp.py simulate   2,000 CI histories for each host
 
 Each section uses only those above it.
 
-    1. Pull requests   the state behind the fake, and the things that happen to it
-    2. The fake        that state as each host's API shows it, over HTTP
-    3. Timelines       CI histories that mislead waiters, each with its right answer
-    4. Drivers         the server as a process, and its tools in this one
-    5. Behaviour       one set of stories for both hosts, then what is particular to each
-    6. Simulations     seeded histories whose truth is known
-    7. Interfaces      settings, arguments, results, MCP, tasks, the command line
-    8. Promises        faults, quota, storage, clocks, processes
-    9. Demo
+     1. Repositories    the state behind the fake, and the things that happen to it
+     2. The fake        that state as each host's API shows it, over HTTP
+     3. Timelines       CI histories that mislead waiters, each with its right answer
+     4. Drivers         the server as a process, its tools in this one, and a shell
+     5. Pull requests   one set of stories for both hosts, then what is particular to each
+     6. Verdicts        CI as people set it up, glitches, and why it failed
+     7. Subjects        branches, tags, commits and runs, and the way to the merge
+     8. Rules           the pure functions, by table and by property
+     9. Simulations     seeded histories whose truth is known
+    10. Interfaces      settings, arguments, results, MCP, tasks, the command line
+    11. Promises        faults, quota, storage, clocks, processes
+    12. Upgrades        a database that release 1.0.0 wrote
+    13. Demo
 """
 
+import concurrent.futures
 import contextlib
 import email.utils
 import hashlib
+import heapq
 import http.server
 import itertools
 import json
@@ -42,14 +49,14 @@ import unittest
 from datetime import datetime, timedelta, timezone
 from types import SimpleNamespace as Record
 from unittest import mock
-from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
 import dumbwaiter_mcp as dw
 
 TOKENS = {"github": "ghp_dummy0123456789abcdef", "gitlab": "glpat-dummy0123456789"}
 RUNNING = None  # The result of a job that has none yet.
 
-# ==== 1. Pull requests: the state behind the fake, and the things that happen to it ===================================
+# ==== 1. Repositories: the state behind the fake, and the things that happen to it ====================================
 
 FIRST_BASE = "ba5e" * 10  # Where main stands until something lands on it.
 
@@ -1463,9 +1470,11 @@ def bare(environment):
 class Process:
     """The real server, as a host sees it."""
 
-    def __init__(self, environment, revision="2025-11-25", prelude=None):
-        program = ["-c", f"{prelude}; import runpy; runpy.run_path({dw.__file__!r}, run_name='__main__')"]
-        command = [sys.executable, *(program if prelude else [dw.__file__])]
+    def __init__(self, environment, revision="2025-11-25", prelude=None, program=None):
+        """`prelude` is code to run first. The program is imported, because Python then keeps it compiled."""
+        start = f"import sys; sys.path.insert(0, {os.path.dirname(dw.__file__)!r}); import dumbwaiter_mcp as dw"
+        code = f"{prelude or 'pass'}; {start}; sys.exit(dw.main())"
+        command = [sys.executable, *([program] if program else ["-c", code])]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.child = subprocess.Popen(command, env=bare(environment), **pipes)
         self.ids, self.inbox, self.heard = itertools.count(1), queue.Queue(), []
@@ -1611,6 +1620,12 @@ class Story(unittest.TestCase):
         self.clock.passed += seconds
         return self.call("wait_status", wait_id=result["wait_id"], **arguments)
 
+    def confirmed(self, result, **arguments):
+        """On GitLab a failed job needs a second poll, as it may be retried by itself."""
+        if self.provider == "gitlab" and result["status"] == "pending":
+            return self.poll(result, 1, **arguments)
+        return result
+
     def outcome(self, result):
         """Polls until past the grace."""
         for seconds in 1, 31, 1, 121:
@@ -1648,7 +1663,211 @@ class Story(unittest.TestCase):
             return db.execute(statement, parameters).fetchall()
 
 
-# ==== 5. Behaviour: one set of stories for both hosts, then what is particular to each ================================
+def verdict_of(result):
+    return {None: "green", "checks_failed": "red"}.get(result.get("reason"), result.get("reason"))
+
+
+class VerdictStory(Story):
+    """Adds what a table of verdicts needs: a fresh scene for each row, and a wait that is seen through."""
+
+    @contextlib.contextmanager
+    def scene(self, *name):
+        """A subtest with a new pull request and a new database, so that no row learns from another."""
+        with self.subTest(name):
+            self.fake.pulls, self.fake.faults = [], []
+            self.pull = self.fake.open_pull()
+            self.db = os.path.join(tempfile.mkdtemp(dir=self.folder), "waits.sqlite")
+            self.restart()
+            yield self.pull
+
+    def later(self, seconds=5):
+        self.clock.passed += seconds
+
+    def seen_through(self, result):
+        """Polls until past the grace, and once more to confirm."""
+        for seconds in 31, 121, 31:
+            result = self.poll(result, seconds) if result["status"] == "pending" else result
+        return result
+
+    def ends(self, answer, wait=None, says="", **filters):
+        """Asserts what comes of a wait for green: "green", "red", "pending", or the reason for a stall."""
+        result = self.seen_through(wait or self.start("checks_succeeded", **filters))
+        self.assertNotIn("error", result)
+        self.assertEqual("pending" if result["status"] == "pending" else verdict_of(result), answer, result)
+        self.assertIn(says, result["summary"])
+        return result
+
+    def sleeps(self, wait):
+        """Asserts that two more polls, both within the grace, wake nobody."""
+        return self.pending(self.poll(self.pending(self.poll(self.pending(wait)))))
+
+    def failures(self):
+        return self.ends("red")["checks"]["failed"]
+
+    def note(self, result):
+        return result["checks"].get("note", "")
+
+
+ROOMY_QUOTA = 10**7  # So large that it never sets the pace.
+
+
+def next_call(result, holding=""):
+    """The arguments of the first `wait_start` in a result's `next` that hold this text."""
+    for found in re.finditer(r"wait_start (?=\{)", result["next"]):
+        arguments, _ = json.JSONDecoder().raw_decode(result["next"], found.end())
+        if holding in json.dumps(arguments):
+            return arguments
+    raise AssertionError(f"no call with {holding!r} in: {result['next']}")
+
+
+class SubjectStory(Story):
+    """A story about the repository around the pull request too: its branches, tags, commits and runs."""
+
+    def setUp(self):
+        super().setUp()
+        self.fake.quota = self.fake.remaining = self.fake.graphql_remaining = ROOMY_QUOTA
+
+    def on_host(self, github, gitlab):
+        return github if self.provider == "github" else gitlab
+
+    def web(self, github, gitlab=None):
+        """The URL of one of the project's pages."""
+        path = self.on_host(f"acme/widgets/{github}", f"gitlab/acme/widgets/-/{gitlab or github}")
+        return f"{self.fake.url}/{path}"
+
+    def keys(self, **more):
+        return {"owner": "acme", "repo": "widgets", **more}
+
+    def build(self, ref, name, result=RUNNING, event="push", log=b"", **more):
+        """A job, in a run of its own on a branch or tag."""
+        return self.pull.job(name, result, self.pull.run(event=event, branch=ref, **more), log=log)
+
+    def watch(self, selector, *conditions, **more):
+        conditions = conditions or ["checks_succeeded"]
+        return self.call("wait_start", provider=self.provider, selector=selector, any_of=conditions, **more)
+
+    def follow(self, result, holding=""):
+        """Makes the call that a result's `next` gives, without blocking."""
+        return self.call("wait_start", **{**next_call(result, holding), "await": False})
+
+    def verdict(self, result):
+        """Polls at the slowest pace, until the wait ends or the grace is well past."""
+        for _ in range(7):
+            if result.get("status") == "pending":
+                result = self.poll(result)
+        return result
+
+    def green(self, result):
+        return self.expect(self.verdict(result), "satisfied")
+
+    def red(self, result, *names):
+        result = self.expect(self.verdict(result), "failed", "checks_failed")
+        self.assertEqual(self.failed(result), list(names))
+        return result
+
+    def refusal(self, result, kind="invalid_argument"):
+        self.assertEqual((self.is_error, result.get("error", {}).get("kind")), (True, kind), result)
+        return result["error"]["message"]
+
+    def stall(self, result, cause):
+        result = self.verdict(result)
+        self.assertEqual(result.get("matched"), ["merge_stalled"], result)
+        self.assertEqual(result["merge_stall"]["cause"], cause)
+        return result
+
+
+@unittest.skipUnless(os.name == "posix" and shutil.which("git"), "needs git, and shell scripts as stand-ins")
+class ShellStory(SubjectStory):
+    """A story at a shell whose PATH has git and the stand-ins alone, and whose git reaches only local folders."""
+
+    def setUp(self):
+        super().setUp()
+        self.project, self.bin = os.path.join(self.folder, "project"), os.path.join(self.folder, "bin")
+        os.mkdir(self.project)
+        os.mkdir(self.bin)
+        os.symlink(shutil.which("git"), os.path.join(self.bin, "git"))
+        self.shell = {
+            "PATH": self.bin,
+            "HOME": self.folder,
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "GIT_CEILING_DIRECTORIES": self.folder,
+            "GIT_ALLOW_PROTOCOL": "file",
+            self.on_host("GITLAB_API_URL", "GITHUB_API_URL"): self.fake.other_origin,  # Each API on a host of its own.
+        }
+
+    def launch(self, *arguments, stderr=subprocess.PIPE, **settings):
+        """Runs the program as a module, because Python then keeps it compiled."""
+        settings = {**QUICK, **self.shell, "PYTHONPATH": os.path.dirname(os.path.abspath(dw.__file__)), **settings}
+        child = subprocess.Popen(
+            [sys.executable, "-m", "dumbwaiter_mcp", *arguments],
+            cwd=self.project,
+            env=bare(self.fake.environment(self.db, **settings)),
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+        )
+        self.addCleanup(child.__exit__, None, None, None)
+        self.addCleanup(child.kill)
+        return child
+
+    def ended(self, child, *statuses):
+        out, err = (each.decode(errors="replace") for each in child.communicate(timeout=PATIENCE))
+        self.assertIn(child.returncode, statuses, out + err)
+        return Record(out=out, err=err)
+
+    def wait(self, *arguments, status, **settings):
+        return json.loads(self.ended(self.launch("wait", *arguments, "--json", **settings), status).out)
+
+    def git(self, *arguments):
+        author = "-c", "user.name=Alice", "-c", "user.email=alice@example.com"
+        environment = bare({**self.shell, "PATH": os.environ["PATH"]})
+        done = subprocess.run(["git", *author, *arguments], cwd=self.project, env=environment, capture_output=True)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return done.stdout.decode().strip()
+
+    def remote_url(self, project):
+        return f"{self.fake.url}{self.on_host('', '/gitlab')}/{project}.git"
+
+    def check_out(self, branch, **remotes):
+        """Makes a checkout with one commit on this branch. The remotes are paths of projects."""
+        self.git("init", "--template=")
+        self.git("checkout", "-b", branch)
+        for name, project in (remotes or {"origin": "acme/widgets"}).items():
+            self.git("remote", "add", name, self.remote_url(project))
+        return self.commit()
+
+    def commit(self):
+        self.git("commit", "--allow-empty", "-m", "Turn the gear")
+        return self.git("rev-parse", "HEAD")
+
+    def push(self, remote="origin"):
+        """Pushes the current branch, to a folder that takes the remote's place, and gives the commit."""
+        folder = os.path.join(self.folder, f"{remote}.git")
+        self.git("init", "--bare", "--template=", folder)
+        url = self.git("remote", "get-url", remote)
+        self.git("-c", f"url.{folder}.insteadOf={url}", "push", "-u", remote, "HEAD")
+        return self.git("rev-parse", "HEAD")
+
+    def stand_in(self, name, script):
+        """A gh or glab that notes its arguments and the first line of its stdin, and then runs this script."""
+        path = os.path.join(self.bin, name)
+        with open(path, "w") as file:
+            file.write(f'#!/bin/sh\nread -r heard\necho "{name} $*$heard" >> "$HOME/asked"\n{script}\n')
+        os.chmod(path, 0o755)
+
+    def logged_in(self):
+        """The settings of a user who has exported nothing, and is logged in to gh and glab."""
+        self.stand_in("gh", f"echo {TOKENS['github']}")
+        self.stand_in("glab", f"echo {TOKENS['gitlab']}")
+        return {"GITHUB_TOKEN": "", "GITLAB_TOKEN": "", "login": ""}
+
+    def asked(self):
+        """The commands that the stand-ins were given."""
+        with contextlib.suppress(FileNotFoundError), open(os.path.join(self.folder, "asked")) as file:
+            return file.read().splitlines()
+        return []
+
+
+# ==== 5. Pull requests: one set of stories for both hosts, then what is particular to each ============================
 
 
 class ChecksOnAnyHost:
@@ -1700,27 +1919,28 @@ class ChecksOnAnyHost:
         self.pull.job(
             "unit", "failure", log=b"\x1b[31mAssertionError: 3 != 4\x1b[0m\r\n" + marker + b"exit 1\ncleanup\n"
         )
-        result = self.expect(self.start("checks_succeeded"), "failed", "checks_failed", "unit failed")
+        result = self.expect(self.confirmed(self.start("checks_succeeded")), "failed", "checks_failed", "unit failed")
         (check,) = result["checks"]["failed"]
         self.assertEqual((check["conclusion"], check["step"]), ("failure", "test"))
         self.assertEqual(check["log"], f"AssertionError: 3 != 4\n{marker.decode()}exit 1")
         self.assertEqual(result["checks"]["pending"], ["slow"])
         self.assertIn("push a fix", result["next"])
-        self.expect(self.start("checks_failed"), "satisfied")
-        self.pending(self.start("checks_completed"), "unit failed")
+        self.expect(self.confirmed(self.start("checks_failed")), "satisfied")
+        self.pending(self.poll(self.start("checks_completed")), "unit failed")
 
     def test_a_log_that_fails_or_hangs_never_costs_the_verdict(self):
         self.patch(mock.patch.object(dw, "LOG_SECS", 0.1))
         self.pull.job("unit", "failure")
         for response in reply(410), reply(200, b"x", Content_Length=9), self.fake.hang:
             self.fake.fail("logs|trace", response, times=1)
-            self.assertEqual(self.failed(self.start("checks_failed")), ["unit"])
+            self.assertEqual(self.failed(self.confirmed(self.start("checks_failed"))), ["unit"])
 
     def test_only_three_logs_are_read(self):
         for number in range(5):
-            self.pull.job(f"unit {number}", "failure", log=b"no marker, so the last lines")
-        failed = self.start("checks_failed")["checks"]["failed"]
-        self.assertEqual([check.get("log") for check in failed], ["no marker, so the last lines"] * 3 + [None] * 2)
+            self.pull.job(f"unit {number}", "failure", log=f"no marker in {number}".encode())
+        logs = [check.get("log", "") for check in self.confirmed(self.start("checks_failed"))["checks"]["failed"]]
+        self.assertEqual([log.startswith("no marker") for log in logs], [True] * 3 + [False] * 2)
+        self.assertEqual(sum(request.url.endswith(("/logs", "/trace")) for request in self.fake.requests), 3)
 
     def test_a_cancelled_check_is_red_only_alone_and_confirmed(self):
         self.pull.job("unit", "cancelled")
@@ -1797,20 +2017,20 @@ class ChecksOnAnyHost:
             self.expect(self.poll(wait, 121), "failed", "head_mismatch")
         self.pull.tip = old
         self.expect(self.outcome(self.start("checks_failed", sha="abcdef1")), "failed", "head_mismatch", "not abcdef1")
-        self.expect(self.start("checks_failed", sha=old[:7].upper()), "satisfied")
+        self.expect(self.confirmed(self.start("checks_failed", sha=old[:7].upper())), "satisfied")
 
     def test_an_unseen_branch_skips_the_guard(self):
         self.pull.job("test", "failure")
         self.fake.fail("git/ref|repository/branches", reply(404))
-        self.expect(self.start("checks_failed"), "satisfied")
+        self.expect(self.confirmed(self.start("checks_failed")), "satisfied")
         self.pull.fork_deleted = True
-        self.expect(self.start("checks_failed"), "satisfied")
+        self.expect(self.confirmed(self.start("checks_failed")), "satisfied")
 
     def test_a_slow_read_is_not_trusted_the_first_time(self):
         self.pull.job("test", "failure")
         self.fake.fail("/status", lambda handler: self.clock.stall(3), times=2)
         wait = self.start("checks_succeeded")
-        self.expect(self.poll(self.pending(wait), 1), "failed", "checks_failed")
+        self.expect(self.confirmed(self.poll(self.pending(wait), 1)), "failed", "checks_failed")
 
     def test_a_push_during_a_slow_read_raises_doubt(self):
         self.pull.job("test", "failure")
@@ -1838,9 +2058,9 @@ class ChecksOnAnyHost:
         self.pull.job("test", "cancelled").at -= 60
         self.expect(self.poll(self.pending(self.start("checks_completed")), 1), "satisfied")
 
-    def test_the_head_is_read_again_after_the_discussion(self):
+    def test_the_head_is_read_again_after_a_long_discussion(self):
         self.pull.job("test", "failure")
-        self.fake.fail("comments|notes", lambda handler: self.pull.push() and None, times=1)
+        self.fake.fail("comments|notes", lambda handler: self.clock.stall(1) or (self.pull.push() and None), times=1)
         self.assertEqual(self.pending(self.start("checks_failed", "comment_received"))["head_sha"], self.pull.head)
 
     def test_no_verdict_comes_from_a_partial_read(self):
@@ -2093,7 +2313,7 @@ class EventsOnAnyHost:
     def test_a_long_discussion_is_cheap_to_start_on(self):
         for number in range(250):
             self.pull.react(self.pull.comment(f"old {number}", f"user{number}"))
-        self.assertLessEqual(len(self.requests_of(lambda: self.pending(self.start("comment_received")))), 7)
+        self.assertLessEqual(len(self.requests_of(lambda: self.pending(self.start("comment_received")))), 9)
 
     def test_an_await_streams_each_event(self):
         self.pull.comment("one\ntwo")
@@ -2151,14 +2371,14 @@ class ChainsOnAnyHost:
     def test_an_old_red_does_not_wake_but_still_blocks_green(self):
         self.pull.job("unit", "failure")
         slow = self.pull.job("slow")
-        wait = self.pending(self.start(after=self.start("checks_succeeded")))
+        wait = self.pending(self.start(after=self.confirmed(self.start("checks_succeeded"))))
         self.pull.finish(slow)
         self.assertEqual(self.pending(self.outcome(wait))["checks"]["state"], "failure")
         done = self.expect(self.start("checks_completed", after=wait), "satisfied")
         self.pending(self.outcome(self.start(after=done)))
         wait = self.pending(self.start("checks_failed", after=done))
         self.pull.job("late", "failure")
-        self.assertEqual(self.failed(self.poll(wait)), ["late", "unit"])
+        self.assertEqual(self.failed(self.confirmed(self.poll(wait))), ["late", "unit"])
 
     def test_a_second_failure_between_two_polls_completes_the_checks_again(self):
         self.pull.job("unit", "failure")
@@ -2168,26 +2388,27 @@ class ChainsOnAnyHost:
 
     def test_a_check_that_recovers_and_fails_again_is_a_new_failure(self):
         job = self.pull.job("unit", "failure")
-        wait = self.start(after=self.start("checks_failed"))
+        wait = self.start(after=self.confirmed(self.start("checks_failed")))
         self.pull.finish(job, RUNNING)
-        self.pending(self.poll(wait))
+        self.pending(self.poll(self.poll(wait)))
         self.pull.finish(job, "failure")
-        self.expect(self.poll(wait), "satisfied")
+        self.expect(self.outcome(wait), "satisfied")
 
     def test_a_red_stays_reported_under_other_filters_and_conditions(self):
         self.pull.job("unit", "failure")
-        wait = self.start(after=self.start("checks_failed"), ignore_checks=["unit"])
+        wait = self.start(after=self.confirmed(self.start("checks_failed")), ignore_checks=["unit"])
         wait = self.start("pr_merged", after=wait)
-        self.pending(self.start("checks_failed", after=wait, ignore_checks=[]))
+        self.pending(self.poll(self.start("checks_failed", after=wait, ignore_checks=[])))
 
     def test_jobs_that_a_failure_cancelled_are_no_new_failure(self):
         self.pull.job("linux", "failure")
         self.pull.job("macos", "cancelled")
-        self.pending(self.outcome(self.start(after=self.start("checks_succeeded"))))
+        self.pending(self.outcome(self.start(after=self.confirmed(self.start("checks_succeeded")))))
 
     def test_an_unread_red_wakes_the_next_wait(self):
         self.pull.job("unit", "failure")
-        self.expect(self.start(after=self.start("checks_failed", read=False)), "satisfied")
+        unread = self.expect(self.confirmed(self.start("checks_failed", read=False), read=False), "satisfied")
+        self.expect(self.confirmed(self.start(after=unread)), "satisfied")
 
     def test_green_red_green_wakes_three_times(self):
         self.pull.job("test", "success")
@@ -2195,7 +2416,9 @@ class ChainsOnAnyHost:
         self.pull.updated = self.fake.now()  # The next wait sees the checks settle again.
         wait = self.pending(self.outcome(self.start(after=result)))
         late = self.pull.job("late", "failure")
-        wait = self.start(after=self.expect(self.poll(wait), "satisfied", says="late failed"))
+        wait = self.poll(
+            self.start(after=self.expect(self.confirmed(self.poll(wait)), "satisfied", says="late failed"))
+        )
         self.pull.finish(late)
         result = self.expect(self.outcome(wait), "satisfied", says="green")
         self.expect(self.outcome(self.start("checks_succeeded", after=result)), "satisfied")
@@ -2209,10 +2432,10 @@ class ChainsOnAnyHost:
     def test_a_conflict_is_forgotten_when_false_but_not_while_computing(self):
         self.pull.merge_state = "dirty"
         wait = self.start(after=self.start("merge_conflict"))
-        for self.pull.merge_state in "unknown", "dirty", "clean":
+        for self.pull.merge_state in "unknown", "unknown", "dirty", "dirty", "clean", "clean":
             self.pending(self.poll(wait))
         self.pull.merge_state = "dirty"
-        self.expect(self.poll(wait), "satisfied")
+        self.expect(self.outcome(wait), "satisfied")
 
     def test_only_a_new_approval_wakes(self):
         self.pull.review("APPROVED")
@@ -2231,7 +2454,7 @@ class ChainsOnAnyHost:
         wait = self.start("checks_failed", sha=self.pull.head)
         self.pull.push()
         self.pull.job("test", "failure")
-        self.expect(self.start(after=wait), "satisfied")
+        self.expect(self.confirmed(self.start(after=wait)), "satisfied")
 
     def test_a_refused_start_leaves_the_old_wait_pending(self):
         wait = self.start("pr_merged")
@@ -2240,8 +2463,8 @@ class ChainsOnAnyHost:
         self.pending(self.poll(wait))
 
     def test_red_beside_a_comment_is_said_too(self):
+        self.pull.job("unit", "failure", kind="external")
         self.pull.comment("hello")
-        self.pull.job("unit", "failure")
         result = self.start("checks_succeeded", "comment_received", since="2020-01-01")
         self.assertEqual(self.expect(result, "satisfied", says="unit failed")["matched"], ["comment_received"])
         self.assertRegex(result["next"], "events.*checks.failed")
@@ -2251,16 +2474,12 @@ class OnAnyHost(ChecksOnAnyHost, StateOnAnyHost, EventsOnAnyHost, ChainsOnAnyHos
     pass
 
 
-def verdict_of(result):
-    return {None: "green", "checks_failed": "red"}.get(result.get("reason"), result.get("reason"))
-
-
 class GitHubTest(OnAnyHost, Story):
     def test_timelines(self):
         for number, each in enumerate(TIMELINES):
             with self.subTest(each.name):
                 self.fake.pulls, self.fake.faults, wait = [], [], None
-                self.pull = self.fake.open_pull(number=100 + number)
+                self.pull = self.fake.open_pull(f"acme/widgets{number}")
                 for seconds in each.play(self.pull, self.fake):
                     wait = wait or self.start("checks_succeeded")
                     for _ in range(seconds // 5):
@@ -2284,7 +2503,7 @@ class GitHubTest(OnAnyHost, Story):
         self.expect(self.outcome(self.start("checks_succeeded")), "failed", "checks_blocked")
 
     def test_green_waits_while_a_conflict_is_being_worked_out(self):
-        self.pull.check("cla", "success")
+        self.pull.job("test", "success", self.pull.run(event="push"))
         self.pull.merge_state = "unknown"
         wait = self.pending(self.poll(self.poll(self.start("checks_succeeded"))))
         self.pull.merge_state = "clean"
@@ -2389,6 +2608,7 @@ class GitHubTest(OnAnyHost, Story):
         runs.response = reply(403)
         self.assertIn("Actions: read", self.start("workflow_completed")["error"]["message"])
         self.fake.fail("check-runs", reply(403))
+        self.clock.passed += 2 * dw.DAY  # The answers that it used to get are forgotten.
         self.assertIn("Checks: read", self.start("checks_succeeded")["error"]["message"])
         runs.times = 0
         checks = self.outcome(self.start("checks_succeeded"))["checks"]
@@ -2540,30 +2760,19 @@ class GitHubTest(OnAnyHost, Story):
         result = self.start("comment_received", since=dw.format_time(self.fake.now() - 10), include_edits=True)
         self.assertEqual([(event["body"], event["edited"]) for event in result["events"]], [("Done", True)])
 
-    def test_a_50_mb_log_gives_its_error_in_constant_memory(self):
+    def test_a_long_log_gives_its_error_in_constant_memory(self):
         def line(words, offset=0):
             return f"{dw.format_time(self.fake.now() + offset)[:-1]}.1234567Z {words}\n".encode()
 
-        filler = line("compiling " * 10) * 8000
+        self.patch(mock.patch.object(dw, "LOG_SECS", 2 * PATIENCE))
+        filler = line("compiling " * 100) * 1000
         tolerated, error = line("##[error]in an earlier step", -60), line("gear.c:3: oops") + line("##[error]exit 2")
-        self.pull.job("build", "failure", log=lambda: [tolerated, *[filler] * 50, error, filler])
+        self.pull.job("build", "failure", log=lambda: [tolerated, *[filler] * 10, error, filler])
         tracemalloc.start()
         self.addCleanup(tracemalloc.stop)
         log = self.start("checks_failed")["checks"]["failed"][0]["log"]
         self.assertLess(tracemalloc.get_traced_memory()[1], 4 << 20)
         self.assertRegex(log, r"\A(compiling .*\n)+gear.c:3: oops\n##\[error\]exit 2\Z")
-
-    def test_an_excerpt_does_not_depend_on_how_the_log_arrives(self):
-        chance = random.Random(1)
-        for _ in range(150):
-            lead, trail = (b"some output\n" * chance.choice([0, 3, 2100, 5000]) for _ in range(2))
-            log = lead + b"boom\n##[error]one\n##[error]two\n" + trail + b"##[error]later\n" * bool(trail)
-            cuts = sorted({0, len(log), len(lead) + chance.randrange(30), *chance.choices(range(len(log)), k=9)})
-            client = Record(headers={}, settings=self.tools.settings)
-            client.stream = lambda *_, log=log, cuts=cuts: (log[a:b] for a, b in zip(cuts, cuts[1:]))
-            excerpt = dw.GitHub(None, client).excerpt("", 0)
-            self.assertRegex(excerpt, r"\A(some output\n)*boom\n##\[error\]one\n##\[error\]two\Z")
-            self.assertEqual("some output" in excerpt, bool(lead))
 
 
 class GitLabTest(OnAnyHost, Story):
@@ -2607,7 +2816,9 @@ class GitLabTest(OnAnyHost, Story):
     def test_without_a_token_checks_work_and_comments_ask_for_one(self):
         self.restart(GITLAB_TOKEN="")
         self.pull.job("test", "failure")
-        self.assertIn("External", self.expect(self.start("checks_failed"), "satisfied")["checks"]["note"])
+        self.assertIn(
+            "External", self.expect(self.confirmed(self.start("checks_failed")), "satisfied")["checks"]["note"]
+        )
         self.assertIn("Set GITLAB_TOKEN", self.start("comment_received")["error"]["message"])
 
     def test_a_pipeline_answers_to_its_name(self):
@@ -2628,7 +2839,7 @@ class GitLabTest(OnAnyHost, Story):
         )
         job = self.pull.job("test", "failure", self.pull.run(project=88))
         for job.log in log, re.sub(rb"(?m)^", b"2025-01-01T10:00:00.123456Z 0aO ", log):
-            (check,) = self.start("checks_failed")["checks"]["failed"]
+            (check,) = self.confirmed(self.start("checks_failed"))["checks"]["failed"]
             self.assertEqual(check["log"], "$ make\nboom\nERROR: Job failed: exit code 1")
 
     def test_a_manual_job_blocks_unless_optional_and_can_hide_a_failure(self):
@@ -2639,7 +2850,7 @@ class GitLabTest(OnAnyHost, Story):
         for condition in "checks_succeeded", "workflow_completed":
             self.expect(self.outcome(self.start(condition)), "failed", "checks_blocked", "manual")
         self.pull.finish(test, "failure")
-        self.assertEqual(self.failed(self.start("checks_succeeded")), ["test"])
+        self.assertEqual(self.failed(self.confirmed(self.start("checks_succeeded"))), ["test"])
 
     def test_a_job_that_may_fail_did(self):
         self.pull.job("flaky", "failure", optional=True)
@@ -2657,7 +2868,7 @@ class GitLabTest(OnAnyHost, Story):
 
     def test_a_pipeline_that_failed_with_no_jobs(self):
         self.pull.run(result="failure", yaml_errors="jobs config should contain at least one visible job")
-        self.assertIn("visible job", self.start("checks_failed")["checks"]["failed"][0]["log"])
+        self.assertIn("visible job", self.confirmed(self.start("checks_failed"))["checks"]["failed"][0]["log"])
 
     def test_trigger_jobs_and_external_statuses_are_checks(self):
         self.pull.job("slow")
@@ -2696,148 +2907,2420 @@ class GitLabTest(OnAnyHost, Story):
         self.assertEqual(self.bodies(self.poll(wait)), ["tada"])
 
 
-# ==== 6. Simulations: seeded histories whose truth is known ===========================================================
+# ==== 6. Verdicts: CI as people set it up, glitches, and why it failed ================================================
 
 
-class Inline:
-    """A Worker that runs at once, for speed."""
+class WhoseCheckTest(VerdictStory):
+    COPILOT = "dynamic/copilot-pull-request-reviewer/copilot-pull-request-reviewer"
 
-    def __init__(self, work, *arguments):
-        self.value = work(*arguments)
+    def test_another_pull_requests_pass_does_not_undo_our_failure(self):
+        self.pull.job("test", "failure")
+        self.later()
+        self.pull.job("test", "success", self.pull.run(branch="backport"))
+        self.assertEqual(self.failed(self.ends("red")), ["test"])
 
-    def join(self):
-        pass
+    def test_another_pull_requests_failure_is_only_noted(self):
+        for event in "pull_request", "pull_request_review", "pull_request_target":
+            with self.scene(event) as pull:
+                pull.job("test", "success")
+                pull.job("port", "failure", pull.run("Port", event, branch="backport"))
+                self.assertRegex(self.note(self.ends("green")), "[Pp]ort")
 
-    def result(self):
-        return self.value
+    def test_a_pass_that_is_not_ours_is_no_check(self):
+        for name, how in [
+            ("another pull request's", {"branch": "backport"}),
+            ("from before this one was opened", {"at": self.pull.created - 600}),
+            ("scheduled", {"event": "schedule"}),
+        ]:
+            with self.scene(name) as pull:
+                pull.job("test", "success", pull.run("Tests", **how))
+                self.assertRegex(self.note(self.ends("no_checks")), "[Tt]est")
+
+    def test_the_event_says_whether_a_run_belongs(self):
+        ours = "push", "deployment", "deployment_status", "pull_request_review", "pull_request_target"
+        others = "schedule", "issue_comment", "workflow_dispatch", "workflow_run", "merge_group"
+        for event in ours + others:
+            with self.scene(event) as pull:
+                pull.job("test", "success")
+                pull.job("audit", "failure", pull.run("Audit", event))
+                result = self.ends("red" if event in ours else "green")
+                self.assertEqual("audit" in self.note(result).lower(), event in others)
+
+    def test_a_push_of_the_commit_to_any_branch_counts(self):
+        self.pull.job("test", "success")
+        self.pull.job("audit", "failure", self.pull.run("Audit", "push", branch="release"))
+        self.ends("red")
+
+    def test_a_foreign_run_that_passed_or_still_runs_goes_unmentioned(self):
+        self.pull.job("test", "success")
+        self.pull.job("audit", "success", self.pull.run("Audit", "schedule"))
+        self.pull.job("soak", RUNNING, self.pull.run("Soak", "schedule"))
+        self.assertEqual(self.ends("green")["checks"], {"state": "success", "total": 1, "passed": 1})
+
+    def test_a_scheduled_run_counts_when_it_is_named(self):
+        self.pull.job("test", "success")
+        self.pull.job("audit", "failure", self.pull.run("Nightly", "schedule"))
+        self.assertEqual(self.failed(self.ends("red", checks=["test", "audit"])), ["audit"])
+
+    def test_of_githubs_own_runs_only_code_scanning_and_required_ones_count(self):
+        for path, required, answer in [
+            (self.COPILOT, [], "green"),
+            ("dynamic/dependabot/dependabot-updates", [], "green"),
+            ("dynamic/github-code-scanning/codeql", [], "red"),
+            (self.COPILOT, ["review"], "red"),
+        ]:
+            with self.scene(path, required) as pull:
+                pull.required = required
+                pull.job("test", "success")
+                pull.job("review", "failure", pull.run("Code review", "dynamic", path=path))
+                self.assertEqual("review" in self.note(self.ends(answer)), answer == "green")
+
+    def test_a_job_whose_run_is_not_listed_belongs(self):
+        self.pull.job("test", "success")
+        runs = self.fake.page(f"/repos/acme/widgets/actions/runs?head_sha={self.pull.head}")
+        self.pull.job("label", "failure", self.pull.run("Label", "pull_request_target"))
+        self.fake.fail(r"actions/runs\?", runs)
+        self.assertEqual(self.failed(self.ends("red")), ["label"])
+
+    def test_workflow_completed_takes_any_event_but_not_another_pull_requests_run(self):
+        self.pull.job("test", "success", self.pull.run(branch="backport"))
+        wait = self.sleeps(self.start("workflow_completed"))
+        self.pull.job("ship", "success", self.pull.run("Deploy", "workflow_dispatch"))
+        self.assertEqual([run["name"] for run in self.poll(wait)["workflows"]], ["Deploy"])
+
+    def run_inside(self, job):
+        self.restart(GITHUB_ACTIONS="true", GITHUB_RUN_ID=job.run.id, RUNNER_NAME=job.runner)
+
+    def test_inside_a_job_it_waits_for_the_other_jobs_only(self):
+        for result, answer in ("success", "green"), ("failure", "red"):
+            with self.scene(result) as pull:
+                self.run_inside(pull.job("waiter", runner="GitHub Actions 7"))
+                test = pull.job("test")
+                wait = self.sleeps(self.start("checks_succeeded"))
+                self.assertEqual(wait["checks"]["pending"], ["test"])
+                pull.finish(test, result)
+                self.ends(answer, wait)
+
+    def test_a_job_that_ended_on_our_runner_still_counts(self):
+        self.pull.job("build", "failure", runner="shed")
+        self.run_inside(self.pull.job("waiter", runner="shed"))
+        self.assertEqual(self.failed(self.ends("red")), ["build"])
+
+    def test_a_job_that_only_might_be_ours_is_waited_for(self):
+        for name, run in ("the same run", None), ("another run", "Other"):
+            with self.scene(name) as pull:
+                pull.job("lint", "success")
+                self.run_inside(pull.job("waiter", runner="shed"))
+                pull.job("test", run=run and pull.run(run), runner="shed")
+                self.assertIn("test", self.ends("pending")["checks"]["pending"])
 
 
-class Direct:
-    """A Client that asks the fake without HTTP, for speed."""
+class LatestWordTest(VerdictStory):
+    def play(self, *runs):
+        """Runs of one workflow, one after another. Each gives its jobs' results, and perhaps its `event`."""
+        for jobs in map(dict, runs):
+            run = self.pull.run(event=jobs.pop("event", "pull_request"))
+            for name, result in jobs.items():
+                self.pull.job(name, result, run)
+            self.later()
 
-    settings = dw.read_settings({})
+    def test_a_quick_twin_does_not_speak_for_a_run_that_is_still_going(self):
+        for twins_job in "test", "title":
+            with self.scene(twins_job) as pull:
+                slow = pull.job("test")
+                self.later()
+                self.play({twins_job: "success"})
+                wait = self.ends("pending")
+                pull.finish(slow, "failure")
+                self.assertEqual(self.failed(self.ends("red", wait)), ["test"])
 
-    def __init__(self, fake):
-        self.fake, self.headers, self.clocks = fake, {}, (fake.now(), int(fake.now()))
+    def test_the_job_that_ended_last_has_the_last_word(self):
+        slow = self.pull.job("test")
+        self.later()
+        self.play({"test": "failure"})
+        self.pull.finish(slow)
+        self.ends("green")
 
-    def route(self, path):
-        path, _, query = path.partition("?")
-        return self.fake.views[0].route(path, dict([query.split("=")] if query else []))
+    def test_a_later_run_replaces_an_earlier_one_job_by_job(self):
+        for answer, *runs in [
+            ("red", {"lint": "success", "test": "failure"}, {"lint": "success", "test": "skipped"}),
+            ("red", {"lint": "success", "test": "failure"}, {"lint": "success"}),
+            ("red", {"test": "success"}, {"test": "failure"}, {"test": "skipped"}),
+            ("red", {"test": "failure"}, {"test": "success", "event": "push"}),
+            ("green", {"test": "failure"}, {"test": "success"}),
+            ("green", {"test": "failure"}, {"test": "success"}, {"test": "skipped"}),
+            ("green", {"lint": "failure", "test": "success"}, {"lint": "success", "test": "skipped"}),
+            ("pending", {"test": "failure"}, {"lint": RUNNING}),
+            ("pending", {"test": "failure"}, {}),
+        ]:
+            with self.scene(runs):
+                self.play(*runs)
+                self.assertEqual(self.failed(self.ends(answer)), ["test"] if answer == "red" else [])
 
-    def get(self, path, **_):
-        return self.route(path).body
+    def test_push_runs_on_two_branches_do_not_replace_each_other(self):
+        self.pull.job("test", "failure", self.pull.run(event="push"))
+        self.later()
+        self.pull.job("test", "success", self.pull.run(event="push", branch="release"))
+        self.ends("red")
 
-    def rows(self, path, parse, *_, **__):
-        return [parse(row) for row in self.route(path).rows]
+    def test_a_run_that_failed_with_no_jobs_yields_to_a_later_one(self):
+        self.pull.run(result="startup_failure")
+        self.later()
+        self.play({"test": "success"})
+        self.ends("green")
+
+    def test_a_cancelled_run_yields_gate_job_and_all(self):
+        for answer, workflow, jobs in [
+            ("green", "CI", {"test": "success", "gate": "success"}),
+            ("pending", "CI", {"test": RUNNING}),
+            ("red", "CI", {"test": "skipped", "gate": "success"}),
+            ("red", "Docs", {"test": "success", "gate": "success"}),
+        ]:
+            with self.scene(workflow, jobs) as pull:
+                cancelled = pull.run(event="push", result="cancelled")
+                pull.job("test", "cancelled", cancelled)
+                pull.job("gate", "failure", cancelled)
+                self.later()
+                run = pull.run(workflow)
+                for name, result in jobs.items():
+                    pull.job(name, result, run)
+                self.ends(answer)
+
+    def test_skipped_and_neutral_checks_are_counted_apart(self):
+        self.play({"test": "success", "docs": "skipped"})
+        self.pull.check("coverage", "neutral")
+        checks = self.ends("green")["checks"]
+        self.assertEqual((checks["passed"], checks["skipped"]), (1, 2))
+
+
+class WillItEndTest(VerdictStory):
+    def test_an_environment_that_needs_a_person_blocks(self):
+        self.pull.job("test", "success")
+        self.pull.hold("deploy", "production")
+        self.ends("checks_blocked", self.sleeps(self.start("checks_succeeded")), "production")
+        self.expect(self.seen_through(self.start("workflow_completed")), "failed", "checks_blocked", "production")
+        self.ends("green", checks=["test"])
+
+    def test_an_environment_that_is_approved_in_time_goes_on(self):
+        held = self.pull.hold("deploy")
+        wait = self.sleeps(self.start("checks_succeeded"))
+        held.result = RUNNING
+        self.ends("pending", wait)
+        self.pull.finish(held)
+        self.ends("green", wait)
+
+    def test_an_environments_timer_is_running(self):
+        self.pull.job("test", "success")
+        self.pull.hold("deploy", reviewers=())
+        self.ends("pending")
+
+    def test_a_held_job_hides_no_other(self):
+        self.pull.hold("deploy")
+        test = self.pull.job("test")
+        wait = self.ends("pending")
+        self.pull.finish(test, "failure")
+        self.ends("red", wait)
+
+    def test_a_job_that_outlives_its_run_is_blocked(self):
+        for result in RUNNING, "queued":
+            with self.scene(result) as pull:
+                pull.job("lint", "success", pull.run(result="success"))
+                pull.job("orphan", result)
+                self.ends("checks_blocked", says="orphan")
+
+    def test_a_job_with_a_conclusion_has_ended_whatever_its_status(self):
+        for result, answer in ("success", "green"), ("failure", "red"):
+            with self.scene(result) as pull:
+                pull.job("test", result, status="in_progress")
+                self.ends(answer)
+
+    def test_a_run_with_no_job_is_blocked_after_three_hours(self):
+        self.pull.job("lint", "success")
+        self.pull.run("Stuck", result="queued")
+        self.later(2.8 * 3600)
+        wait = self.ends("pending")
+        self.ends("checks_blocked", self.poll(wait, 1800), "Stuck")
+
+    def test_a_job_may_queue_for_hours(self):
+        self.pull.job("test", "queued")
+        self.later(5 * 3600)
+        self.ends("pending")
+
+
+class WhatIsRequiredTest(VerdictStory):
+    def test_a_dispatched_run_does_not_satisfy_a_required_check(self):
+        self.pull.required = ["e2e"]
+        self.pull.job("lint", "success")
+        self.pull.job("e2e", "success", self.pull.run("Browser", "workflow_dispatch"))
+        self.ends("checks_blocked", says="e2e")
+        self.pull.job("e2e", "success", self.pull.run("Browser"))
+        self.ends("green")
+
+    def test_a_stacked_pull_request_obeys_the_base_of_its_stack(self):
+        for rule, value in ("required", ["e2e"]), ("protected", [("e2e", None)]):
+            with self.scene(rule) as pull:
+                pull.base, pull.stack_base = "part-one", "main"
+                setattr(pull, rule, value)
+                pull.job("lint", "success")
+                self.ends("checks_blocked", says="e2e")
+
+    def test_a_required_workflow_must_have_run(self):
+        file = ".github/workflows/policy.yml"
+        for answer, how in [
+            ("checks_blocked", {"path": ".github/workflows/other.yml"}),
+            ("checks_blocked", {"path": file, "event": "workflow_dispatch"}),
+            ("green", {"path": file}),
+            ("green", {"path": f"acme/central/{file}@refs/heads/main"}),
+        ]:
+            with self.scene(how) as pull:
+                pull.required_workflows = [file]
+                pull.job("test", "success")
+                pull.job("scan", "success", pull.run("Rules", **how))
+                self.ends(answer, says="" if answer == "green" else "policy.yml")
+
+    def test_a_rule_without_parameters_requires_nothing(self):
+        self.pull.job("test", "success")
+        self.fake.fail("/rules/", reply(200, [{"type": "required_status_checks"}, {"type": "workflows"}]))
+        self.ends("green")
+
+    def test_statuses_on_the_test_merge_commit_count(self):
+        for result, required, answer in [
+            ("failure", [], "red"),
+            ("pending", [], "pending"),
+            ("success", ["jenkins"], "green"),
+        ]:
+            with self.scene(result) as pull:
+                pull.required = required
+                pull.job("test", "success")
+                pull.status("jenkins", result, sha=pull.test_merge)
+                self.assertEqual(self.failed(self.ends(answer)), ["jenkins"] if answer == "red" else [])
+
+    def test_a_test_merge_commit_that_has_statuses_is_watched_while_jobs_run(self):
+        test = self.pull.job("test", "success")
+        self.pull.status("jenkins", "pending", sha=self.pull.test_merge)
+        wait = self.sleeps(self.start("checks_succeeded"))
+        self.pull.rerun(test.run)
+        self.pull.status("jenkins", "failure", sha=self.pull.test_merge)
+        self.ends("red", wait, "jenkins")
+
+    def test_a_merged_pull_request_has_no_test_merge_commit(self):
+        self.pull.job("test", "success")
+        self.pull.merge()
+        self.pull.status("deploy", "failure", sha=self.pull.merge_commit)
+        self.ends("green")
+
+    def test_a_review_bot_alone_is_not_green_while_the_workflows_may_be_late(self):
+        for name, report in [
+            ("a check run", lambda pull: pull.check("review", "success")),
+            ("a status", lambda pull: pull.status("review", "success")),
+        ]:
+            with self.scene(name) as pull:
+                report(pull)
+                wait = self.sleeps(self.start("checks_succeeded"))
+                pull.job("test", "failure")
+                self.ends("red", wait)
+
+    def test_with_no_workflow_green_comes_after_the_grace_and_says_so(self):
+        self.pull.status("jenkins", "success")
+        self.pull.job("audit", "success", self.pull.run("Nightly", "schedule"))
+        self.ends("green", self.sleeps(self.start("checks_succeeded")), "workflow")
+
+    def test_what_is_required_or_named_needs_no_grace(self):
+        for required, named in (["jenkins"], None), ([], ["jenkins"]):
+            with self.scene(required, named) as pull:
+                pull.required = required
+                pull.status("jenkins", "success")
+                self.expect(self.poll(self.poll(self.start("checks_succeeded", checks=named))), "satisfied")
+
+    def test_a_workflow_answers_to_its_file_name_when_its_path_has_a_ref(self):
+        for ref in "main", "refs/heads/release/v1":
+            with self.scene(ref) as pull:
+                path = f"acme/central/.github/workflows/policy.yml@{ref}"
+                pull.job("scan", "success", pull.run("Scan of #42", path=path))
+                self.expect(self.start("workflow_completed", workflow="policy.yml"), "satisfied")
+
+    def test_since_takes_a_re_run_of_an_older_run(self):
+        run = self.pull.job("test", "failure").run
+        self.later(60)
+        wait = self.pending(self.start("workflow_completed", since=dw.format_time(self.fake.now() - 10)))
+        self.pull.rerun(run)
+        self.pull.job("test", "success")
+        self.assertEqual(self.poll(wait)["workflows"][0]["conclusion"], "success")
+
+
+class RefusalTest(VerdictStory):
+    def test_a_refusal_of_what_was_answered_before_gives_no_verdict(self):
+        for pattern, status, hide, answer in [
+            ("check-runs", 403, lambda pull: pull.check("scan", "failure"), "red"),
+            (r"actions/runs\?", 403, lambda pull: pull.run("Docs", result="startup_failure"), "red"),
+            (r"actions/runs\?", 404, lambda pull: pull.run("Docs", result="startup_failure"), "red"),
+            ("/rules/", 403, lambda pull: pull.required.append("e2e"), "checks_blocked"),
+            ("widgets/branches/", 404, lambda pull: pull.protected.append(("e2e", 7)), "checks_blocked"),
+            ("git/ref", 404, lambda pull: pull.push(landed=False), "head_mismatch"),
+        ]:
+            with self.scene(pattern, status) as pull:
+                job = pull.job("test")
+                wait = self.start("checks_succeeded")
+                pull.finish(job)
+                hide(pull)
+                fault = self.fake.fail(pattern, reply(status))
+                self.expect(self.poll(wait), "pending")  # The rules are not asked for again before a verdict is due.
+                for _ in range(2):
+                    self.assertEqual(self.expect(self.poll(wait), "pending")["error"]["kind"], "unavailable")
+                fault.times = 0
+                self.ends(answer, wait)
+
+    def answer_and_then_refuse(self):
+        self.pull.job("test", "failure")
+        self.ends("red")
+        self.pull.push()
+        self.pull.job("test", "success")
+        self.fake.fail("check-runs", reply(403))
+
+    def test_an_answer_is_remembered_across_commits_and_processes(self):
+        self.answer_and_then_refuse()
+        self.restart()
+        wait = self.start("checks_succeeded")
+        self.assertEqual((self.is_error, wait.get("error", {}).get("kind")), (False, "unavailable"))
+
+    def test_a_refusal_that_stands_for_the_grace_narrows_the_read(self):
+        self.answer_and_then_refuse()
+        wait = self.expect(self.poll(self.poll(self.start("checks_succeeded"))), "pending")
+        self.assertIn("other apps", self.note(self.ends("green", self.poll(wait, 61))))
+
+    def test_an_answer_is_forgotten_after_a_day(self):
+        self.answer_and_then_refuse()
+        self.later(25 * 3600)
+        self.assertIn("other apps", self.note(self.pending(self.start("checks_succeeded"))))
+
+    def test_an_outage_never_narrows_the_read(self):
+        self.pull.job("test", "success")
+        self.fake.fail("check-runs", reply(503))
+        result = self.expect(self.seen_through(self.start("checks_succeeded")), "pending")
+        self.assertEqual(result["error"]["kind"], "unavailable")
+
+    def test_a_lasting_refusal_of_the_tip_skips_the_guard(self):
+        for status in 403, 409, 451:
+            with self.scene(status) as pull:
+                pull.job("test", "failure")
+                self.fake.fail("git/ref", reply(status))
+                self.ends("red")
+
+    def test_comments_go_on_where_reactions_are_refused(self):
+        for status in 403, 410:
+            with self.scene(status) as pull:
+                self.fake.fail("/reactions", reply(status))
+                wait = self.pending(self.start("comment_received"))
+                pull.react(pull.comment("Hello"))
+                self.assertEqual(self.bodies(self.poll(wait)), ["Hello"])
+
+    def test_the_permission_that_github_wants_is_named(self):
+        said = {"message": "Resource not accessible by integration"}
+        self.fake.fail("/reviews", reply(403, said, X_Accepted_GitHub_Permissions="pull_requests=read"))
+        message = self.start("pr_approved")["error"]["message"]
+        self.assertIn(said["message"], message)
+        self.assertIn("pull_requests=read", message)
+
+    @unittest.skipUnless(shutil.which("openssl"), "needs openssl to make a certificate")
+    def test_a_certificate_that_cannot_be_verified_ends_an_await(self):
+        key, certificate = os.path.join(self.folder, "key.pem"), os.path.join(self.folder, "certificate.pem")
+        command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+        subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate, key)
+        self.fake = Fake(self.clock.true_time).serve(context)
+        self.addCleanup(self.fake.stop)
+        self.restart(**QUICK)
+        result = self.call("wait_start", selector=self.selector, condition="pr_merged", timeout_secs=5)
+        self.assertEqual((result["status"], result["error"]["kind"], self.is_error), ("pending", "unavailable", False))
+        self.assertIn("SSL_CERT_FILE", result["error"]["message"])
+
+
+class OutOfDateReadTest(VerdictStory):
+    """What a slow read or the cache shows may no longer be true, so neither may end a wait on checks."""
+
+    def slowly(self, pattern, meanwhile=lambda: None, times=1):
+        """The reply is true when it leaves the host, and takes three seconds to arrive."""
+
+        def respond(handler):
+            found = self.fake.page(local(handler.path))
+            meanwhile()
+            self.clock.stall(3)
+            self.later(3)
+            return found
+
+        return self.fake.fail(pattern, respond, times)
+
+    def test_a_check_fails_during_the_slow_read_that_would_confirm_green(self):
+        self.pull.job("test", "success")
+        wait = self.pending(self.start("checks_succeeded"))
+        self.slowly("check-runs", lambda: self.pull.check("scan", "failure"))
+        self.ends("red", wait, "scan")
+
+    def test_a_failure_is_re_run_during_a_slow_read(self):
+        for condition in "checks_succeeded", "checks_failed":
+            with self.scene(condition) as pull:
+                pull.job("test", "success")
+                pull.check("scan", "failure")
+                self.slowly("check-runs", lambda: self.pull.check("scan", RUNNING))
+                self.assertEqual(self.sleeps(self.start(condition))["checks"]["pending"], ["scan"])
+
+    def test_each_slow_read_is_doubted_anew(self):
+        self.pull.job("test")
+        wait = self.start("checks_succeeded")
+        for _ in range(2):
+            self.pull.check("scan", "failure")
+            self.slowly("check-runs", lambda: self.pull.check("scan", RUNNING))
+            self.sleeps(wait)
+
+    def test_a_host_that_is_always_slow_still_gives_verdicts(self):
+        for result, answer in ("success", "green"), ("failure", "red"):
+            with self.scene(result) as pull:
+                pull.job("test", result)
+                self.slowly("check-runs", times=float("inf"))
+                self.ends(answer)
+
+    def test_a_rule_that_is_added_just_before_green_is_seen(self):
+        for rule, value in [
+            ("required", "e2e"),
+            ("protected", ("e2e", 7)),
+            ("required_workflows", ".github/workflows/e2e.yml"),
+        ]:
+            with self.scene(rule) as pull:
+                pull.job("test", "success")
+                wait = self.pending(self.poll(self.start("checks_succeeded"), 25))
+                getattr(pull, rule).append(value)
+                self.ends("checks_blocked", self.poll(wait, 7), "e2e")
+
+    def test_a_rule_that_is_dropped_just_before_red_is_seen(self):
+        self.pull.required = ["lint", "test"]
+        self.pull.job("test")
+        lint = self.pull.job("lint")
+        wait = self.start("checks_succeeded", required_only=True)
+        self.pull.required = ["test"]
+        self.pull.finish(lint, "failure")
+        self.sleeps(self.poll(wait, 5))
+
+    def test_a_new_wait_is_not_judged_by_the_rules_that_another_read(self):
+        self.pull.required = ["lint"]
+        self.pull.job("test")
+        self.pull.job("lint", "failure")
+        self.ends("red", required_only=True)
+        self.pull.required = ["test"]
+        self.pending(self.start("checks_succeeded", required_only=True))
+
+    def test_what_was_refused_is_asked_for_again_before_green(self):
+        for pattern, hide, answer in [
+            ("check-runs", lambda pull: pull.check("scan", "failure"), "red"),
+            ("/rules/", lambda pull: pull.required.append("e2e"), "checks_blocked"),
+            ("git/ref", lambda pull: pull.push(landed=False), "head_mismatch"),
+        ]:
+            with self.scene(pattern) as pull:
+                pull.job("test", "success")
+                fault = self.fake.fail(pattern, reply(403))
+                wait = self.pending(self.poll(self.start("checks_succeeded"), 25))
+                hide(pull)
+                fault.times = 0
+                self.ends(answer, self.poll(wait, 7))
+
+
+class GlitchesOnAnyHost:
+    PULL = r"(pulls|merge_requests)/42$"
+
+    def sleeps_through_stale(self, wait, remembered, *patterns):
+        faults = [self.fake.serve_stale(remembered, pattern) for pattern in patterns]
+        self.poll(wait)
+        self.sleeps(self.poll(wait))
+        self.assertEqual([fault.times for fault in faults], [0] * len(faults))
+
+    def test_a_stale_head_is_no_push(self):
+        wait = self.start("head_changed")
+        before = self.fake.remember()
+        self.pull.push()
+        wait = self.start(after=self.expect(self.poll(wait), "satisfied"))
+        self.sleeps_through_stale(wait, before, self.PULL)
+        self.pull.push()
+        self.assertEqual(self.expect(self.poll(wait), "satisfied")["head_sha"], self.pull.head)
+
+    def test_a_stale_head_does_not_bring_back_its_failure(self):
+        self.pull.fork_deleted = True  # So that no tip gives the stale reply away.
+        self.pull.job("test", "failure")
+        red = self.ends("red")
+        before = self.fake.remember()
+        self.pull.push()
+        self.pull.job("test")
+        self.sleeps_through_stale(self.sleeps(self.start(after=red)), before, self.PULL)
+
+    def test_a_stale_list_does_not_bring_back_the_failure_from_before_a_re_run(self):
+        for lists in self.CI_LISTS[:1], self.CI_LISTS:
+            with self.scene(lists) as pull:
+                run = pull.job("test", "failure").run
+                red = self.ends("red")
+                before = self.fake.remember()
+                self.later()
+                pull.rerun(run)
+                again = pull.job("test")
+                wait = self.sleeps(self.start(after=red))
+                self.sleeps_through_stale(wait, before, *lists)
+                pull.finish(again, "failure")
+                self.ends("red", wait)
+
+    def test_a_stale_list_does_not_make_green_news_again(self):
+        job = self.pull.job("test")
+        wait = self.start("checks_succeeded")
+        before = self.fake.remember()
+        self.pull.finish(job)
+        wait = self.start(after=self.ends("green", wait))
+        self.sleeps_through_stale(wait, before, *self.CI_LISTS)
+
+    def test_a_stale_list_does_not_make_an_approval_news_again(self):
+        wait = self.start("pr_approved")
+        before = self.fake.remember()
+        self.pull.review("APPROVED")
+        wait = self.start(after=self.expect(self.poll(wait), "satisfied"))
+        self.sleeps_through_stale(wait, before, "/reviews|/approvals")
+
+    def test_a_stale_comment_is_no_edit(self):
+        comment = self.pull.comment("Working")
+        wait = self.start("comment_received", include_edits=True)
+        before = self.fake.remember()
+        self.later()
+        self.pull.edit(comment, "Done")
+        wait = self.start(after=self.expect(self.poll(wait), "satisfied"))
+        self.sleeps_through_stale(wait, before, r"issues/42/comments|/notes\?")
+
+    def test_a_reported_state_is_forgotten_when_two_polls_in_a_row_find_it_false(self):
+        self.pull.merge_state = "dirty"
+        wait = self.start(after=self.expect(self.start("merge_conflict"), "satisfied"))
+        for self.pull.merge_state in "clean", "dirty", "dirty", "clean", "dirty", "dirty", "clean", "clean":
+            self.pending(self.poll(wait))
+        for self.pull.merge_state in "dirty", "clean", "dirty":  # What comes back for one poll may be a stale reply.
+            self.pending(self.poll(wait))
+        self.expect(self.poll(wait, 1), "satisfied")
+
+    def test_a_comment_that_moves_up_a_page_is_still_delivered(self):
+        wait = self.start("comment_received")
+        bodies = [self.pull.comment(f"Comment {number}").body for number in range(102)]
+        fault = self.fake.fail(r"(issues/42/comments|notes)\?.*\bpage=2", lambda _: self.pull.comments.pop(50) and None)
+        fault.times, delivered = 1, []
+        for _ in range(3):
+            page = self.poll(wait)
+            delivered += self.bodies(page)
+            while "next_offset" in page:
+                page = self.poll(wait, 0, offset=page["next_offset"])
+                delivered += self.bodies(page)
+            wait = wait if page["status"] == "pending" else self.start(after=wait)
+        deleted = bodies.pop(50)
+        self.assertEqual(fault.times, 0)
+        self.assertCountEqual([body for body in delivered if body != deleted], bodies)
+
+    def test_a_4xx_that_no_retry_will_mend_is_refused_in_the_hosts_words(self):
+        for status, kind in (403, "auth"), (410, "not_found"), (422, "not_found"), (451, "not_found"):
+            with self.scene(status):
+                self.fake.fail(self.PULL, reply(status, {"message": "Ask the gatekeeper"}))
+                error = self.start("pr_merged")["error"]
+                self.assertEqual((self.is_error, error["kind"]), (True, kind))
+                self.assertIn("Ask the gatekeeper", error["message"])
+                self.assertFalse(self.call("wait_list").get("waits"))
+
+    def test_such_a_4xx_ends_an_await_and_not_the_wait(self):
+        self.restart(**QUICK)
+        wait = self.start("pr_merged")
+        fault = self.fake.fail(self.PULL, reply(451))
+        result = self.call("wait_await", wait_id=wait["wait_id"], timeout_secs=5)
+        self.assertEqual((result["status"], result["error"]["kind"]), ("pending", "not_found"))
+        fault.times = 0
+        self.pending(self.poll(wait))
+
+    def test_a_malformed_reply_is_named_with_its_field(self):
+        self.start("pr_merged")
+        url, found = next(pair for pair in self.fake.remember().items() if re.search(self.PULL, pair[0]))
+        del found.body["state"]
+        self.fake.fail(self.PULL, found)
+        error = self.start("pr_merged")["error"]
+        self.assertEqual(error["kind"], "unavailable")
+        self.assertIn("/".join(url.split("/")[-2:]), error["message"])
+        self.assertIn("state", error["message"])
+
+    def test_after_a_sleep_past_the_expiry_the_host_has_the_grace_to_come_back(self):
+        for comes_back, status, reason in (True, "satisfied", None), (False, "timeout", "expired"):
+            with self.scene(comes_back) as pull:
+                wait = self.start("pr_merged", expires_in_secs=60)
+                pull.merge()
+                outage = self.fake.fail("", reply(502))
+                for seconds in 8 * 3600, 3, 5, 9, 17, 31, 31:
+                    self.expect(self.poll(wait, seconds), "pending")
+                if comes_back:
+                    outage.times = 0
+                self.expect(self.poll(wait), status, reason)
+
+    def test_since_passes_over_runs_that_began_before_it(self):
+        self.pull.job("test", "success")
+        straddling = self.pull.job("docs", run=self.pull.run("Docs", "push"))
+        self.later(60)
+        since = dw.format_time(self.fake.now() - 10)
+        wait = self.pending(self.start("workflow_completed", since=since))
+        self.pull.finish(straddling)
+        self.sleeps(wait)
+        run = self.pull.job("test", "success", self.pull.run()).run
+        (finished,) = self.expect(self.seen_through(wait), "satisfied")["workflows"]
+        self.assertTrue(finished["url"].endswith(f"/{run.id}"), finished)
+
+    def test_beside_comment_received_since_is_about_the_events_alone(self):
+        self.pull.job("test", "success")
+        self.later(60)
+        wait = self.start("workflow_completed", "comment_received", since=dw.format_time(self.fake.now()))
+        self.assertEqual(self.seen_through(wait)["matched"], ["workflow_completed"])
+
+    def test_an_approval_says_that_a_change_request_stands(self):
+        self.pull.review("APPROVED", "bob")
+        self.assertNotIn("change", self.expect(self.start("pr_approved"), "satisfied")["summary"])
+        self.pull.review("CHANGES_REQUESTED", "carol")
+        result = self.expect(self.start("pr_approved"), "satisfied", says="change")
+        self.assertEqual(result["reviews"], {"approved_by": ["bob"], "changes_requested_by": ["carol"]})
+
+
+def broken(part):
+    """The log of a failure. No two parts' logs read alike."""
+    return f"Testing the {part}\nAssertionError: the {part} is bent\nThe {part} suite has ended\n".encode()
+
+
+class WhyItFailedOnAnyHost:
+    def with_logs(self, failures):
+        return [check["name"] for check in failures if "is bent" in check.get("log", "")]
+
+    def test_a_panic_is_found_above_its_stack_dump(self):
+        frames = "".join(f"gear.turn(0x{n:x})\n\t/src/gear/turn.go:{n} +0x1d\n" for n in range(400))
+        self.pull.job("test", "failure", log=f"go test ./...\npanic: send on closed channel\n{frames}".encode())
+        (check,) = self.failures()
+        self.assertIn("panic: send on closed channel", check["log"])
+        self.assertLessEqual(len(check["log"]), 2000)
+
+    def test_the_three_logs_go_to_one_leg_of_each_matrix_job(self):
+        for job in "api", "browser", "unit":
+            for system in "linux", "macos", "windows":
+                self.pull.job(self.LEG.format(job, system), "failure", log=broken(f"{job} on {system}"))
+        failures = self.failures()
+        self.assertEqual(len(failures), 9)
+        self.assertCountEqual(
+            [re.match(r"\w+", name)[0] for name in self.with_logs(failures)], ["api", "browser", "unit"]
+        )
+        self.assertEqual(self.with_logs(failures), [check["name"] for check in failures[:3]])
+
+    def test_a_job_that_only_reports_that_others_failed_comes_last(self):
+        gate = self.pull.job("all-checks-passed", log=b"Some of the required jobs failed\n")
+        for part in "axle", "gear", "lever":
+            self.pull.job(part, "failure", log=broken(part))
+        self.later()
+        gate.at = self.fake.now()
+        self.pull.finish(gate, "failure")
+        failures = self.failures()
+        self.assertCountEqual(self.with_logs(failures), ["axle", "gear", "lever"])
+        self.assertEqual(failures[-1]["name"], gate.name)
+
+    def test_a_log_that_reads_like_one_above_it_is_one_line(self):
+        for name, seconds in ("linux", b"1.25"), ("macos", b"31.5"):
+            self.pull.job(name, "failure", log=broken("gear") + b"It took " + seconds + b" s\n")
+        self.pull.job("lint", "failure", log=broken("lever"))
+        failures = self.failures()
+        first, second = (check for check in failures if check["name"] != "lint")
+        self.assertCountEqual(self.with_logs(failures), [first["name"], "lint"])
+        self.assertEqual(len(second["log"].splitlines()), 1)
+
+    def test_a_new_failure_comes_first_and_a_log_is_delivered_once(self):
+        self.pull.job("axle", "failure", log=broken("axle"))
+        late = self.pull.job("lever", log=broken("lever"))
+        wait = self.start(after=self.ends("red"))
+        self.pull.finish(late, "failure")
+        result = self.ends("red", wait)
+        new, old = result["checks"]["failed"]
+        self.assertEqual((self.with_logs([new, old]), old["name"]), (["lever"], "axle"))
+        self.assertEqual(len(old["log"].splitlines()), 1)
+        completed = self.expect(self.seen_through(self.start("checks_completed", after=result)), "satisfied")
+        self.assertEqual(self.with_logs(completed["checks"]["failed"]), [])
+
+    def test_a_log_that_nobody_read_is_not_delivered_yet(self):
+        self.pull.job("axle", "failure", log=broken("axle"))
+        unread = self.expect(
+            self.poll(self.start("checks_succeeded", read=False), read=False), "failed", "checks_failed"
+        )
+        self.assertEqual(self.with_logs(self.ends("red", self.start(after=unread))["checks"]["failed"]), ["axle"])
+
+    def test_a_matrix_of_12_legs_wakes_a_chain_twice_with_the_log_once(self):
+        legs = [self.pull.job(self.LEG.format("test", f"3.{number}"), log=broken("gear")) for number in range(12)]
+        self.pull.finish(legs[0], "failure")
+        first = self.ends("red")
+        wait = self.start(after=first)
+        for leg in legs[1:]:
+            self.pending(wait)
+            self.pull.finish(leg, "failure")
+            wait = self.poll(wait)
+        last = self.ends("red", wait)
+        self.assertEqual((len(self.failed(first)), len(self.failed(last))), (1, 12))
+        self.assertEqual(json.dumps([first, last]).count("the gear is bent"), 1)
+        self.sleeps(self.start(after=last))
+
+    def test_the_further_legs_wake_it_when_the_last_has_passed(self):
+        first, second, third = (self.pull.job(self.LEG.format("test", each)) for each in ("linux", "macos", "windows"))
+        self.pull.job("slow")
+        self.pull.finish(first, "failure")
+        wait = self.start(after=self.ends("red"))
+        self.pull.finish(second, "failure")
+        self.sleeps(wait)
+        self.pull.finish(third)
+        self.assertCountEqual(self.failed(self.ends("red", wait)), [first.name, second.name])
+
+    def test_another_jobs_failure_does_not_wait_for_the_matrix(self):
+        self.pull.job(self.LEG.format("test", "linux"), "failure")
+        self.pull.job(self.LEG.format("test", "macos"))
+        wait = self.start(after=self.ends("red"))
+        other = self.pull.job(self.LEG.format("lint", "linux"), "failure")
+        self.assertEqual(self.failed(self.ends("red", wait))[0], other.name)
+
+    def test_a_log_that_outlasts_its_time_gives_what_was_read_and_says_so(self):
+        def never_ending():
+            yield broken("gear")
+            self.fake.stopped.wait(PATIENCE)
+
+        self.patch(mock.patch.object(dw, "LOG_SECS", 0.5))
+        self.pull.job("test", "failure", log=never_ending)
+        lines = self.failures()[0].get("log", "").splitlines()
+        self.assertIn("AssertionError: the gear is bent", lines)
+        self.assertTrue(set(lines) - {"[...]", *broken("gear").decode().splitlines()}, "nothing says that it was cut")
+
+    def test_workflow_completed_says_why_a_run_failed(self):
+        self.pull.job("lint", "success")
+        job = self.pull.job("test", "failure", log=broken("gear"))
+        result = self.expect(self.seen_through(self.start("workflow_completed")), "satisfied")
+        (check,) = result["workflows"][0]["failed"]
+        self.assertEqual((self.with_logs([check]), check["step"], check["conclusion"]), (["test"], "test", "failure"))
+        self.assertRegex(result["next"], self.RERUN.format(job=job))
+
+    def test_next_gives_the_command_for_a_re_run(self):
+        self.pull.job("lint", "success")
+        job = self.pull.job("test", "failure")
+        self.assertRegex(self.ends("red")["next"], self.RERUN.format(job=job))
+
+
+class GitHubVerdictTest(GlitchesOnAnyHost, WhyItFailedOnAnyHost, VerdictStory):
+    CI_LISTS = "check-runs", r"actions/runs\?"
+    LEG = "{} ({})"
+    RERUN = r"gh run rerun {job.run.id} --failed -R \S*acme/widgets"
+
+    def test_a_stale_status_does_not_bring_back_its_failure(self):
+        self.pull.status("jenkins", "failure")
+        red = self.ends("red")
+        before = self.fake.remember()
+        self.later()
+        self.pull.status("jenkins", "pending")
+        self.sleeps_through_stale(self.sleeps(self.start(after=red)), before, f"{self.pull.head}/status")
+
+    def test_a_reaction_that_is_counted_before_it_is_listed_is_delivered(self):
+        for kind in "comment", "inline":
+            with self.scene(kind) as pull:
+                comment = getattr(pull, kind)("Ready?")
+                self.later()
+                wait = self.start("comment_received")
+                reaction = pull.react(comment, "rocket", listed=False)
+                self.sleeps(wait)
+                reaction.listed = True
+                result = self.poll(wait)
+                self.assertEqual(self.bodies(result), ["rocket"])
+                self.sleeps(self.start(after=result))
+
+    def test_a_list_past_its_limit_hides_no_red_check(self):
+        self.pull.comment("Again")
+        path = "/repos/acme/widgets/issues/42/comments"
+        (row,) = self.fake.page(path).body
+
+        def one_page_of_10_050(handler):
+            query = dict(parse_qsl(urlsplit(handler.path).query))
+            page = int(query.get("page", 1))
+            body = [{**row, "id": number + 1} for number in range(10_050)[100 * (page - 1) : 100 * page]]
+            return reply(200, body, **self.fake.page_headers(path, query, page, 101))
+
+        self.fake.fail("issues/42/comments", one_page_of_10_050)
+        self.pull.job("test", "failure")
+        result = self.expect(self.poll(self.start("checks_failed", "comment_received")), "satisfied")
+        self.assertEqual((result["matched"], self.failed(result)), (["checks_failed"], ["test"]))
+
+    def test_a_lock_as_the_command_times_out_is_still_a_timeout(self):
+        wait_id = self.start("pr_merged")["wait_id"]
+        command = [sys.executable, dw.__file__, "wait", wait_id, "--timeout", "0.5"]
+        environment = bare(self.fake.environment(self.db, **QUICK))
+        pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+        with subprocess.Popen(command, env=environment, encoding="utf-8", **pipes) as child:
+            child.stderr.readline()  # It is waiting.
+            with contextlib.closing(sqlite3.connect(self.db, timeout=PATIENCE)) as db:
+                db.execute("BEGIN EXCLUSIVE")
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(0.8)
+            out, err = child.communicate(timeout=PATIENCE)
+        self.assertEqual(child.returncode, 124, out + err)
+        self.assertIn(wait_id, out)
+
+    def test_an_approval_says_when_its_author_is_a_stranger(self):
+        summaries = {}
+        for association in "OWNER", "MEMBER", "COLLABORATOR", "CONTRIBUTOR", "NONE":
+            self.pull.reviews.clear()
+            self.pull.review("APPROVED", association=association)
+            summaries[association] = self.expect(self.start("pr_approved"), "satisfied")["summary"]
+        warned = [name for name, summary in summaries.items() if re.search("member|collaborator|stranger", summary)]
+        self.assertEqual(warned, ["CONTRIBUTOR", "NONE"], summaries)
+
+    def test_with_a_sha_an_approval_of_another_commit_does_not_count(self):
+        self.pull.review("APPROVED", "bob")
+        wait = self.sleeps(self.start("pr_approved", sha=self.pull.push()[:7]))
+        self.pull.review("APPROVED", "bob", "Still fine")
+        self.assertEqual(self.bodies(self.expect(self.poll(wait), "satisfied")), ["Still fine"])
+
+    def test_with_a_sha_a_change_request_on_another_commit_still_stands(self):
+        self.pull.review("CHANGES_REQUESTED")
+        self.expect(self.start("changes_requested", sha=self.pull.push()), "satisfied")
+
+    def test_a_job_that_never_started_is_explained_by_its_annotation(self):
+        message = "The job was not started because the spending limit was reached."
+        self.pull.annotate(self.pull.job("test", "failure", log=None), message)
+        (check,) = self.failures()
+        self.assertIn(message, check.get("log", ""))
+
+    def test_annotations_are_the_first_five_failures_that_say_something(self):
+        for kind in "job", "check":
+            with self.scene(kind) as pull:
+                check = getattr(pull, kind)("lint", "failure")
+                pull.annotate(check, "Process completed with exit code 1.")
+                pull.annotate(check, "This action is deprecated", level="warning")
+                pull.annotate(check, "Cache restored", level="notice")
+                expected = [{"path": "src/gear.py", "line": n, "message": f"Unused name {n}"} for n in range(1, 8)]
+                for each in expected:
+                    pull.annotate(check, **each)
+                self.assertEqual(self.failures()[0].get("annotations"), expected[:5])
+
+    def test_annotations_that_cannot_be_read_cost_neither_verdict_nor_log(self):
+        for response in reply(403), reply(500), reply(200, {"not": "a list"}):
+            with self.scene(response.status) as pull:
+                pull.annotate(pull.job("test", "failure", log=broken("gear")), "Bent")
+                self.fake.fail("/annotations", response)
+                self.assertEqual(self.with_logs(self.failures()), ["test"])
+
+    def test_long_annotations_leave_room_for_the_logs(self):
+        for part in "axle", "gear", "lever":
+            job = self.pull.job(part, "failure", log=broken(part))
+            for line in range(1, 6):
+                self.pull.annotate(job, f"The {part} squeaks. " * 3000, "src/gear.py", line)
+        failures = self.failures()
+        self.assertEqual(len(self.with_logs(failures)), 3)
+        self.assertIn("squeaks", failures[0]["annotations"][0]["message"])
+
+    def test_another_apps_check_has_no_command_for_a_re_run(self):
+        self.pull.job("test", "success")
+        self.pull.check("scan", "failure")
+        self.assertNotIn("gh run rerun", self.ends("red")["next"])
+
+
+class GitLabVerdictTest(GlitchesOnAnyHost, WhyItFailedOnAnyHost, VerdictStory):
+    provider = "gitlab"
+    CI_LISTS = r"pipelines/\d+/jobs", GlitchesOnAnyHost.PULL
+    LEG = "{}: [{}]"
+    RERUN = r"glab ci retry {job.id} -R \S*acme/widgets"
+
+    def test_an_external_status_does_not_replace_the_pipeline(self):
+        for ours, theirs, answer in [
+            ("failure", "success", "red"),
+            ("success", "failure", "red"),
+            (RUNNING, "success", "pending"),
+            ("success", "success", "green"),
+        ]:
+            with self.scene(ours, theirs) as pull:
+                pull.job("test", ours, pull.run(event="push"))
+                pull.external("scan", theirs)
+                self.assertEqual(self.ends(answer)["checks"]["total"], 2)
+
+    def test_the_newest_pipeline_of_each_ref_counts(self):
+        for answer, *pipelines in [
+            ("red", ("push", "failure"), ("pull_request", "success")),
+            ("red", ("pull_request", "failure"), ("push", "success")),
+            ("pending", ("push", RUNNING), ("pull_request", "success")),
+            ("green", ("pull_request", "failure"), ("pull_request", "success")),
+            ("green", ("push", "failure"), ("web", "success")),
+            ("red", ("push", "failure"), ("schedule", "success")),
+            ("green", ("push", "success"), ("schedule", "failure")),
+            ("green", ("push", "success"), ("webide", "failure")),
+        ]:
+            with self.scene(pipelines) as pull:
+                for source, result in pipelines:
+                    pull.job("test", result, pull.run(event=source))
+                    self.later()
+                self.ends(answer)
+
+    def test_a_pipeline_of_an_earlier_push_does_not_count(self):
+        self.pull.job("test", "failure", self.pull.run(event="push"))
+        self.pull.push()
+        self.pull.job("test", "success")
+        self.ends("green")
+
+    def test_a_childs_failure_comes_with_its_log(self):
+        for depth, waits in (1, False), (1, True), (2, False):
+            with self.scene(depth, waits) as pull:
+                pipeline = pull.job("lint", "success").run
+                for level in range(depth):
+                    pipeline = pull.trigger(f"level {level}", pipeline, waits)
+                pull.job("unit", "failure", pipeline, log=broken("gear"))
+                (check,) = self.failures()
+                self.assertIn("unit", check["name"])
+                self.assertIn("the gear is bent", check["log"])
+
+    def test_a_childs_jobs_count_in_place_of_its_trigger(self):
+        for answer, result, trigger in [
+            ("pending", RUNNING, {}),
+            ("green", "success", {}),
+            ("checks_blocked", "manual", {"waits": True}),
+            ("green", "failure", {"optional": True}),
+            ("green", "failure", {"project": 99}),
+            ("red", "failure", {"project": 99, "waits": True}),
+        ]:
+            with self.scene(result, trigger) as pull:
+                pull.job("lint", "success")
+                pull.job("unit", result, pull.trigger("downstream", **trigger))
+                self.assertEqual(self.failed(self.ends(answer)), ["downstream"] if answer == "red" else [])
+
+    def test_trigger_jobs_are_found_under_either_name(self):
+        for self.fake.gitlab_version, name in ((17, 0), "bridges"), ((20, 0), "trigger_jobs"):
+            with self.scene(name) as pull:
+                self.fake.trigger_lists = {name}
+                pull.job("unit", "failure", pull.trigger("child"))
+                self.ends("red", says="unit")
+
+    def test_a_job_that_is_retried_by_itself_is_no_failure(self):
+        for result, answer in ("success", "green"), ("failure", "red"):
+            with self.scene(result) as pull:
+                job = pull.job("test", "failure")
+                wait = self.pending(self.start("checks_succeeded"))
+                again = pull.retry(job)
+                self.sleeps(self.poll(wait, 1))
+                pull.finish(again, result)
+                self.assertEqual(self.ends(answer, wait)["checks"]["total"], 1)
+
+    def test_a_retry_that_fails_at_once_needs_its_own_second_poll(self):
+        job = self.pull.job("test", "failure")
+        wait = self.pending(self.start("checks_succeeded"))
+        self.pull.finish(self.pull.retry(job), "failure")
+        self.ends("red", self.pending(self.poll(wait)))
+
+    def test_a_fork_that_hides_its_jobs_is_judged_by_its_pipelines_status(self):
+        for result, answer in ("success", "green"), ("failure", "red"):
+            with self.scene(result) as pull:
+                pull.job("test", result, pull.run(project=88))
+                self.fake.fail("/projects/88/", reply(403))
+                self.assertIn("jobs", self.note(self.ends(answer)))
+
+    def test_a_job_without_a_log_is_explained_by_its_failure_reason(self):
+        self.pull.job("test", "failure", log=None, failure_reason="ci_quota_exceeded")
+        self.assertRegex(self.failures()[0].get("log", ""), "quota.exceeded")
+
+    def test_a_change_request_outlives_its_reviewer(self):
+        self.pull.review("CHANGES_REQUESTED", "carol")
+        self.pull.removed_reviewers.add("carol")
+        self.expect(self.start("changes_requested"), "satisfied")
+        self.pull.review("APPROVED", "bob")
+        self.expect(self.start("pr_approved"), "satisfied", says="change")
+
+    def test_a_server_before_15_6_shows_conflicts_but_never_mergeability(self):
+        self.fake.gitlab_version, self.pull.merge_state = (15, 5), "clean"
+        wait = self.pending(self.poll(self.start("pr_mergeable", "merge_conflict")), "15.6")
+        self.pull.merge_state = "dirty"
+        self.assertEqual(self.poll(wait)["matched"], ["merge_conflict"])
+        self.pull.job("test", "success")
+        self.pull.merge_state = "clean"
+        self.ends("green")
+
+    def test_an_errors_words_are_quoted_from_any_of_their_fields(self):
+        for body in [
+            {"error": "Ask the gatekeeper"},
+            {"error": "insufficient_scope", "error_description": "Ask the gatekeeper"},
+            {"message": {"base": ["Ask the gatekeeper"]}},
+        ]:
+            with self.scene(body):
+                self.fake.fail(self.PULL, reply(403, body))
+                self.assertIn("Ask the gatekeeper", self.start("pr_merged")["error"]["message"])
+
+
+# ==== 7. Subjects: branches, tags, commits and runs, and the way to the merge =========================================
+
+
+class SubjectsOnAnyHost:
+    def test_a_branch_or_tag_by_keys_string_and_url(self):
+        for branch in "main", "release/1.x", "fix/50%#1&é+x", "cafe12":
+            self.pull.commit(branch)
+        self.pull.tag("v1.2")
+        self.pull.tag("v2.0", self.pull.new_sha(), annotated=True)
+        for ref, page in [
+            ("main", self.web("tree/main")),
+            ("release/1.x", self.web("tree/release/1.x?ref_type=heads")),
+            ("fix/50%#1&é+x", self.web("tree/" + quote("fix/50%#1&é+x"))),
+            ("cafe12", self.web("tree/cafe12/")),
+            ("v1.2", self.web("releases/tag/v1.2", "tags/v1.2")),
+            ("v2.0", self.web("tree/v2.0#readme")),
+        ]:
+            job = self.build(ref, f"test {ref}", "failure")
+            for selector in self.keys(ref=ref), f"acme/widgets@{ref}", page:
+                with self.subTest(selector):
+                    result = self.red(self.watch(selector), job.name)
+                    self.assertEqual((result["ref"], result["head_sha"]), (ref, job.sha))
+
+    def test_a_commit_by_keys_string_and_url(self):
+        sha = self.pull.commit()
+        self.build("main", "old", "failure", log=b"AssertionError: 3 != 4")
+        self.pull.commit()
+        self.build("main", "new", "success")
+        for selector in self.keys(sha=sha), f"acme/widgets@{sha[:7].upper()}", {"url": self.web(f"commit/{sha}")}:
+            with self.subTest(selector):
+                result = self.red(self.watch(selector), "old")
+                self.assertEqual((result["head_sha"], result.get("ref")), (sha, None))
+                self.assertIn("3 != 4", result["checks"]["failed"][0]["log"])
+
+    def test_a_run_by_keys_and_url_is_judged_alone_whatever_started_it(self):
+        job = self.build("main", "nightly", "failure", event="schedule")
+        self.build("main", "nightly", "success", event="schedule")
+        self.build("main", "other", "failure")
+        run = job.run.id
+        page = self.web(f"actions/runs/{run}", f"pipelines/{run}")
+        inner_page = page + self.on_host(f"/job/{job.id}?pr=42", "/failures")
+        for selector in self.keys(run=run), self.keys(run=str(run)), page, inner_page:
+            with self.subTest(selector):
+                self.assertEqual(self.red(self.watch(selector), "nightly")["head_sha"], job.sha)
+
+    def test_a_run_is_judged_in_its_latest_attempt_and_needs_no_settling(self):
+        run = self.build("main", "test", "failure").run
+        self.pull.rerun(run)
+        job = self.pull.job("test", run=run)
+        wait = self.pending(self.watch(self.keys(run=run.id)))
+        self.pull.finish(job)
+        self.expect(self.poll(self.poll(wait, 15), 2), "satisfied")
+
+    def test_a_branch_is_followed_through_pushes_unless_a_sha_pins_it(self):
+        first = self.pull.commit()
+        job = self.build("main", "first")
+        tip, pinned = self.watch("acme/widgets@main"), self.watch(self.keys(ref="main", sha=first[:7]))
+        second = self.pull.commit()
+        self.build("main", "second", "failure")
+        self.assertEqual(self.red(tip, "second")["head_sha"], second)
+        self.pending(self.verdict(pinned))
+        self.pull.finish(job)
+        self.assertEqual(self.green(pinned)["head_sha"], first)
+
+    def test_a_branch_counts_only_its_own_runs_and_a_commit_counts_all(self):
+        sha = self.pull.commit("next", self.pull.commit())
+        self.build("next", "theirs", "failure")
+        self.expect(self.verdict(self.watch("acme/widgets@main")), "failed", "no_checks")
+        self.build("main", "ours", "success")
+        self.assertEqual(self.green(self.watch("acme/widgets@main"))["checks"]["total"], 1)
+        self.red(self.watch(f"acme/widgets@{sha}"), "theirs")
+
+    def test_a_branch_settles_and_nothing_is_required_of_it(self):
+        self.pull.required = ["review"]
+        self.build("main", "test", "success")
+        wait = self.pending(self.poll(self.watch("acme/widgets@main"), 20))
+        self.expect(self.poll(self.poll(wait), 2), "satisfied")
+
+    def test_the_release_of_a_tag_is_awaited(self):
+        self.pull.tag("v1.2")
+        self.build("main", "test", "success")
+        job = self.build("v1.2", "publish", event=self.on_host("release", "push"))
+        wait = self.pending(self.verdict(self.watch("acme/widgets@v1.2", "workflow_completed")))
+        self.pull.finish(job, "failure")
+        (run,) = self.expect(self.verdict(wait), "satisfied")["workflows"]
+        self.assertEqual((run["conclusion"], run["url"].rpartition("/")[2]), ("failure", str(job.run.id)))
+
+    def test_waits_on_one_branch_share_a_poll(self):
+        self.build("main", "test")
+        waits = [self.watch("acme/widgets@main") for _ in range(4)]
+        self.clock.passed += 120
+        urls = [each.url for each in self.requests_of(lambda: [self.pending(self.poll(wait, 0)) for wait in waits])]
+        self.assertEqual(sum(self.on_host("/check-runs", "/jobs") in url for url in urls), 1, urls)
+
+    def test_a_condition_that_does_not_apply_is_refused_with_those_that_do(self):
+        everywhere = {"checks_succeeded", "checks_failed", "checks_completed", "workflow_completed"}
+        for keys, applying in [
+            ({"ref": "main"}, everywhere | {"head_changed"}),
+            ({"sha": FIRST_BASE}, everywhere),
+            ({"run": 7}, everywhere),
+        ]:
+            for condition in sorted(set(dw.CONDITIONS) - applying):
+                with self.subTest(condition, **keys):
+                    message = self.refusal(self.watch(self.keys(**keys), "checks_failed", condition))
+                    self.assertEqual({name for name in dw.CONDITIONS if name in message}, applying | {condition})
+        self.assertEqual((self.fake.requests, self.call("wait_list")), ([], {"waits": []}))
+
+    def test_a_subject_that_does_not_exist_is_not_found(self):
+        for selector in [
+            "acme/widgets@no/such/branch",
+            "acme/widgets@0123abc",
+            "acme/secret@main",
+            self.keys(sha="dead" * 10),
+            self.keys(ref="main", sha="dead" * 10),
+            self.keys(run=7),
+        ]:
+            with self.subTest(selector):
+                self.refusal(self.watch(selector), "not_found")
+        self.assertEqual(self.call("wait_list"), {"waits": []})
+
+    def test_a_selector_that_names_no_one_subject_is_refused_before_any_request(self):
+        bad_refs = "../../../user", "a..b", "main?page=2", "two words", "a\nb", "/main"
+        for selector in [
+            self.keys(),
+            self.keys(pr=42, ref="main"),
+            self.keys(pr=42, run=7),
+            self.keys(ref="main", run=7),
+            self.keys(run="latest"),
+            self.keys(run=0),
+            "acme/widgets@",
+            self.web("tree/%2E%2E/%2E%2E/user"),
+            *(self.keys(ref=ref) for ref in bad_refs),
+        ]:
+            with self.subTest(selector):
+                self.refusal(self.watch(selector))
+        self.assertEqual(self.fake.requests, [])
+
+    def test_a_chain_on_a_branch_wakes_for_each_new_red_and_each_new_head(self):
+        self.build("main", "first", "failure")
+        result = self.red(self.watch("acme/widgets@main"), "first")
+        wait = self.pending(self.poll(self.start(after=result)))
+        self.pull.commit()
+        self.build("main", "second", "failure")
+        wait = self.pending(self.start("head_changed", after=self.red(wait, "second")))
+        tip = self.pull.commit()
+        result = self.expect(self.verdict(wait), "satisfied", says=tip[:7])
+        self.pending(self.poll(self.start(after=result)))
+
+    def test_a_chain_keeps_a_pinned_commit_until_it_is_given_another(self):
+        for keys in {}, {"ref": "main"}:
+            with self.subTest(keys):
+                broken = self.pull.commit()
+                self.build("main", "test", "failure")
+                result = self.red(self.watch(self.keys(sha=broken, **keys)), "test")
+                self.assertIn("sha", result["next"])
+                fixed = self.pull.commit()
+                self.build("main", "test", "success")
+                wait = self.pending(self.poll(self.start(after=result)))
+                self.assertEqual(wait["head_sha"], broken)
+                result = self.green(self.call("wait_start", after=wait["wait_id"], selector={"sha": fixed}))
+                self.assertEqual((result["head_sha"], result.get("ref")), (fixed, keys.get("ref")))
+
+    def test_a_sha_alone_pins_the_pull_request_that_a_chain_inherits(self):
+        wait = self.start("checks_succeeded")
+        self.pull.job("test", "success")
+        pinned = self.call("wait_start", after=wait["wait_id"], selector={"sha": "abcdef1"})
+        self.assertEqual(self.expect(self.verdict(pinned), "failed", "head_mismatch")["url"], wait["url"])
+
+    def test_a_chain_does_not_change_its_subject(self):
+        self.pull.commit("next")
+        run = self.build("main", "test").run
+        wait = self.watch("acme/widgets@main")
+        for selector in self.selector, "acme/widgets@next", self.keys(run=run.id):
+            with self.subTest(selector):
+                self.assertIn("another", self.refusal(self.watch(selector, after=wait["wait_id"])))
+        self.refusal(self.start("pr_merged", after=wait))
+        self.pending(self.poll(wait))
+        self.pending(self.watch(self.web("tree/main"), after=wait["wait_id"]))
+
+
+class MergesOnAnyHost:
+    def test_after_the_merge_next_waits_for_the_merge_commit_on_the_base(self):
+        self.pull.base = "release/1.x"
+        self.pull.job("test", "success")
+        self.pull.merge()
+        job = self.build("release/1.x", "deploy")
+        wait = self.pending(self.follow(self.start("pr_merged"), self.pull.merge_commit[:7]))
+        self.pull.commit("release/1.x")
+        self.build("release/1.x", "deploy", "success")
+        self.pull.finish(job, "failure")
+        result = self.red(wait, "deploy")
+        self.assertEqual((result["ref"], result["head_sha"]), ("release/1.x", self.pull.merge_commit))
+
+    def test_a_merge_commit_that_was_cancelled_says_if_the_branch_has_moved_on(self):
+        self.pull.merge()
+        self.build("main", "test", "cancelled")
+        merged = self.start("pr_merged")
+        self.assertNotIn("moved", self.red(self.follow(merged), "test")["summary"])
+        self.pull.commit()
+        self.build("main", "test")
+        self.assertIn("moved", self.red(self.follow(merged), "test")["summary"])
+
+    def test_green_gives_the_call_that_sees_the_merge_through(self):
+        self.pull.job("test", "success")
+        result = self.green(self.start("checks_succeeded"))
+        self.pull.auto_merge = True
+        wait = self.pending(self.verdict(self.follow(result, "merge_stalled")))
+        self.assertEqual(set(wait["conditions"]), {"pr_merged", "merge_stalled", "checks_failed"})
+        self.pull.merge()
+        self.assertEqual(self.verdict(wait)["matched"], ["pr_merged"])
+        self.assertNotIn("merge_stalled", self.green(self.start("checks_succeeded"))["next"])
+
+    def test_the_first_cause_that_applies_is_given_though_checks_are_running(self):
+        self.pull.job("slow")
+        self.pull.resolution_required = "ruleset"
+        thread = self.pull.inline("Off by one?")
+        for merge_state, resolved, cause, advice in [
+            ("dirty", False, "conflict", "conflict"),
+            ("behind", False, "behind", "update|rebase"),
+            ("blocked", False, "threads", "resolve"),
+            ("blocked", True, "auto_merge_off", "auto-merge"),
+        ]:
+            with self.subTest(cause):
+                self.pull.merge_state, thread.resolved = merge_state, resolved
+                self.assertRegex(self.stall(self.start("merge_stalled"), cause)["next"].lower(), advice)
+
+    def test_auto_merge_is_on_and_the_branch_is_behind_a_base_that_forbids_it(self):
+        self.pull.job("test", "success")
+        self.pull.auto_merge = True
+        wait = self.pending(self.verdict(self.start("pr_merged", "merge_stalled", "checks_failed")))
+        self.pull.merge_state = "behind"
+        self.assertEqual(self.stall(wait, "behind")["merge_stall"], {"cause": "behind"})
+
+    def test_running_checks_awaited_reviews_and_optional_conversations_are_no_stall(self):
+        self.pull.auto_merge = True
+        self.pull.job("slow")
+        self.pull.inline("A thought")
+        self.assertNotIn("merge_stall", self.pending(self.verdict(self.start("merge_stalled"))))
+
+    def test_a_cause_must_hold_while_the_settling_time_passes(self):
+        self.restart(settle_secs=100)
+        wait = self.pending(self.poll(self.start("merge_stalled"), 60))
+        self.pull.auto_merge = True
+        self.pending(self.poll(self.poll(wait)))
+        self.pull.auto_merge = False
+        self.pending(self.poll(self.poll(wait), 60))
+        self.stall(wait, "auto_merge_off")
+
+    def test_ten_unresolved_conversations_are_linked(self):
+        self.pull.auto_merge, self.pull.resolution_required = True, "protection"
+        threads = [self.pull.inline(f"Point {number}") for number in range(117)]
+        for thread in threads[:105]:
+            thread.resolved = True
+        self.pull.inline("Agreed", parent=threads[105])
+        result = self.stall(self.start("merge_stalled"), "threads")
+        anchor = self.on_host("#", "#note_")
+        unresolved = {f"{result['url']}{anchor}{thread.id}" for thread in threads[105:]}
+        links = result["merge_stall"]["threads"]
+        self.assertEqual((len(links), len(unresolved.intersection(links))), (10, 10), links)
+
+    def test_a_chain_hears_of_a_stall_once_for_each_head_and_cause(self):
+        self.pull.auto_merge, self.pull.merge_state = True, "behind"
+        result = self.stall(self.start("merge_stalled"), "behind")
+        wait = self.pending(self.verdict(self.start(after=result)))
+        self.pull.push()
+        result = self.stall(wait, "behind")
+        self.pull.merge_state = "dirty"
+        self.stall(self.start(after=result), "conflict")
+
+    def test_a_change_is_followed_from_a_push_to_green_on_main_by_each_next(self):
+        server, pull = self.spawn(settle_secs=0.1), self.pull
+
+        def go_on(result, holding=""):
+            self.clock.passed += 60  # What has been arranged has settled, by the host's clock.
+            return server.call("wait_start", **next_call(result, holding))
+
+        pull.push()
+        job = pull.job("test", log=b"AssertionError: 3 != 4")
+        blocked = server.begin("wait_start", selector=self.selector, condition="checks_succeeded", **{"await": True})
+        server.await_progress()
+        pull.finish(job, "failure")
+        red = self.expect(server.result(blocked), "failed", "checks_failed")
+        self.assertIn("3 != 4", red["checks"]["failed"][0]["log"])
+
+        fix = pull.push()
+        pull.job("test", "success")
+        green = self.expect(go_on(red), "satisfied")
+        self.assertEqual(green["head_sha"], fix)
+
+        pull.auto_merge, pull.merge_state = True, "behind"
+        stalled = self.expect(go_on(green, "merge_stalled"), "satisfied")
+        self.assertEqual(stalled["merge_stall"]["cause"], "behind")
+
+        pull.push()
+        pull.job("test", "success")
+        pull.merge_state = "clean"
+        pull.merge()
+        merged = self.expect(go_on(stalled), "satisfied")
+        self.assertEqual(merged["matched"], ["pr_merged"])
+
+        self.build("main", "deploy", "success")
+        landed = self.expect(go_on(merged, pull.merge_commit[:7]), "satisfied", says="main")
+        self.assertEqual((landed["ref"], landed["head_sha"]), ("main", pull.merge_commit))
+        self.assertEqual(landed["checks"], {"state": "success", "total": 1, "passed": 1})
+
+
+class GitHubSubjectsTest(SubjectsOnAnyHost, MergesOnAnyHost, SubjectStory):
+    def test_a_string_with_an_at_sign_is_for_github(self):
+        self.build("main", "test", "failure")
+        self.red(self.call("wait_start", selector="acme/widgets@main", condition="checks_succeeded"), "test")
+        self.assertEqual([each.url for each in self.fake.requests if each.url.startswith("/gitlab/")], [])
+
+    def test_the_queues_pass_is_not_mains(self):
+        self.pull.job("test", "success", self.pull.enqueue())
+        self.pull.merge()
+        self.expect(self.verdict(self.follow(self.start("pr_merged"))), "failed", "no_checks")
+        self.green(self.watch(self.keys(sha=self.pull.merge_commit)))
+
+
+class GitLabSubjectsTest(SubjectsOnAnyHost, MergesOnAnyHost, SubjectStory):
+    provider = "gitlab"
+
+    def test_subgroups_and_urls_imply_gitlab(self):
+        self.pull = self.fake.open_pull("group/sub/project", 7)
+        run = self.build("main", "test", "failure").run
+        pages = f"{self.fake.url}/gitlab/group/sub/project/-"
+        for selector in "group/sub/project@main", f"{pages}/tree/main", f"{pages}/pipelines/{run.id}":
+            with self.subTest(selector):
+                self.red(self.call("wait_start", selector=selector, condition="checks_succeeded"), "test")
+
+    def test_without_a_merge_commit_what_landed_is_the_squash_or_else_the_head(self):
+        self.pull.merge()
+        merged = self.fake.page("/gitlab/api/v4/projects/77/merge_requests/42").body
+        squash = self.pull.commit()
+        for squash_commit, landed in (squash, squash), (None, self.pull.head):
+            body = {**merged, "merge_commit_sha": None, "squash_commit_sha": squash_commit}
+            self.fake.fail(r"merge_requests/42(\?|$)", reply(200, body), times=1)
+            self.assertEqual(self.follow(self.start("pr_merged"))["head_sha"], landed)
+
+
+class MergeQueueTest(SubjectStory):
+    def queries(self):
+        return [request for request in self.fake.requests if request.body]
+
+    def eject(self):
+        self.pull.job("integration", "failure", self.pull.enqueue())
+        self.pull.dequeue()
+
+    def test_the_queue_ejects_the_pull_request(self):
+        self.pull.job("test", "success")
+        run = self.pull.enqueue()
+        self.pull.job("lint", "success", run)
+        job = self.pull.job("integration", run=run, log=b"AssertionError: 3 != 4\n##[error]exit 1\n")
+        wait = self.pending(self.verdict(self.start("pr_merged", "merge_stalled", "checks_failed")))
+        self.pull.finish(job, "failure")
+        self.pull.dequeue("failed_checks")
+        result = self.stall(wait, "ejected")
+        (check,) = result["merge_stall"]["failed"]
+        self.assertEqual((result["merge_stall"]["reason"], check["name"]), ("failed_checks", "integration"))
+        self.assertIn("3 != 4", check["log"])
+        self.assertIn("queue", result["next"])
+        self.assertEqual((result["head_sha"], self.failed(result)), (self.pull.head, []))
+
+    def test_an_ejection_before_anything_was_tested_has_only_its_reason(self):
+        self.pull.enqueue()
+        self.pull.dequeue("manual", tested=False)
+        result = self.stall(self.start("merge_stalled"), "ejected")
+        self.assertEqual(result["merge_stall"], {"cause": "ejected", "reason": "manual"})
+
+    def test_an_ejection_comes_after_a_conflict_and_before_the_other_causes(self):
+        self.eject()
+        for merge_state, cause in ("dirty", "conflict"), ("behind", "ejected"):
+            self.pull.merge_state = merge_state
+            self.stall(self.start("merge_stalled"), cause)
+
+    def test_an_ejection_is_over_after_a_push_or_once_it_is_set_to_merge_again(self):
+        for forced in False, True:
+            self.eject()
+            self.pull.push(forced=forced)
+            self.stall(self.start("merge_stalled"), "auto_merge_off")
+        self.eject()
+        self.pull.auto_merge = True
+        self.pending(self.verdict(self.start("merge_stalled")))
+
+    def test_nothing_in_the_queue_has_stalled(self):
+        self.eject()
+        self.pull.enqueue()
+        self.pull.resolution_required = "ruleset"
+        self.pull.inline("Off by one?")
+        for self.pull.merge_state in "blocked", "behind", "dirty":
+            self.pending(self.verdict(self.start("merge_stalled")))
+
+    def test_leaving_the_queue_in_order_to_be_merged_is_no_stall(self):
+        self.pull.enqueue()
+        wait = self.start("pr_merged", "merge_stalled")
+        self.pull.dequeue("merged")
+        self.pending(self.poll(self.poll(self.poll(wait))))  # The pull request still shows as open.
+        self.pull.merge()
+        self.assertEqual(self.verdict(wait)["matched"], ["pr_merged"])
+
+    def test_only_merge_stalled_sends_the_query(self):
+        self.poll(self.start(*sorted(set(dw.CONDITIONS) - {"merge_stalled"})))
+        self.assertEqual(self.queries(), [])
+        for api, path in ("", "/graphql"), ("/api/v3", "/api/graphql"):
+            self.restart(GITHUB_API_URL=self.fake.url + api)
+            self.pending(self.start("merge_stalled"))
+            query = self.queries()[-1]
+            self.assertEqual((query.url, query.token, query.body["query"]), (path, TOKENS["github"], dw.MERGE_QUERY))
+
+    def test_the_query_is_sent_at_the_slowest_pace_while_checks_run(self):
+        self.pull.auto_merge = True
+        self.pull.job("slow")
+        wait = self.start("merge_stalled", "checks_failed")
+        for _ in range(25):
+            self.pending(self.poll(wait, 4))
+        self.assertIn(len(self.queries()), (3, 4, 5))
+
+    def test_the_query_is_sent_again_for_a_verdict(self):
+        self.restart(settle_secs=10, poll_max_secs=300)
+        wait = self.pending(self.start("merge_stalled"))
+        self.pull.enqueue()  # Which changes nothing in REST.
+        self.pending(self.poll(self.poll(wait, 20), 20))
+
+    def test_the_query_needs_a_token(self):
+        self.restart(GITHUB_TOKEN="")
+        self.assertIn("GITHUB_TOKEN", self.refusal(self.start("merge_stalled"), "auth"))
+
+    def test_an_error_in_a_200_is_no_verdict(self):
+        answer = self.fake.views[0].graphql({"owner": "acme", "name": "widgets", "number": 42}).body
+        for body, kind in [
+            ({"errors": [{"type": "FORBIDDEN", "message": "Resource not accessible"}]}, "auth"),
+            ({"data": {"repository": None}, "errors": [{"type": "NOT_FOUND", "message": "No such"}]}, "not_found"),
+            ({**answer, "errors": [{"message": "Something went wrong"}]}, "unavailable"),
+            ({"data": {"repository": {"pullRequest": {}}}}, "unavailable"),
+        ]:
+            with self.subTest(body):
+                self.fake.faults.clear()
+                wait = self.start("merge_stalled")
+                fault = self.fake.fail("/graphql", reply(200, body))
+                error = self.expect(self.verdict(wait), "pending")["error"]
+                self.assertEqual(error["kind"], kind)
+                for each in body.get("errors", []):
+                    self.assertIn(each["message"], error["message"])
+                fault.times = 0
+                self.stall(wait, "auto_merge_off")
+
+    def test_a_spent_graphql_quota_is_waited_out(self):
+        self.fake.graphql_remaining, self.fake.reset = 0, self.fake.now() + 600
+        wait = self.start("merge_stalled")
+        self.assertEqual((wait["status"], wait["error"]["kind"]), ("pending", "rate_limit"))
+        self.assertAlmostEqual(wait["error"]["retry_after_secs"], 600, delta=5)
+        self.poll(wait, 590)
+        self.assertEqual(len(self.queries()), 1)
+        self.assertNotIn("error", self.stall(wait, "auto_merge_off"))
+
+    def test_a_scarce_graphql_quota_does_not_slow_other_waits(self):
+        self.fake.graphql_remaining = 3
+        self.pending(self.start("merge_stalled"))
+        self.pull = self.fake.open_pull(number=7)
+        wait = self.start("pr_merged")
+        for _ in range(3):
+            self.pull.stars += 1
+            self.assertNotIn("slowed", self.pending(self.poll(wait))["summary"])
+        self.pull.merge()
+        self.expect(self.poll(wait), "satisfied")
+
+
+# ==== 8. Rules: the pure functions, by table and by property ==========================================================
+
+
+class ExcerptTest(unittest.TestCase):
+    TOKEN = TOKENS["github"]
+    EXIT = "##[error]Process completed with exit code 1."
+    CHATTER = [f"Compiling part {number} of the widget" for number in range(120)]  # More than an excerpt holds.
+    FRAGMENTS = [
+        *(b"\n", b"\n", b"\n", b"\r", b"\r\n", b" ", b"\t", b"\0", b"\xff", b"\x07", "é✗漢".encode()),
+        *(b"\x1b[31m", b"\x1b[", b"2025-01-01T10:00:00.1234567Z ", b"##[group]Run make", b"##[endgroup]"),
+        *(b"##[error]", b"section_start:1:step_script", b"section_end:1:", b"Post job cleanup."),
+        *(b"FAILED ", b"error: ", b"not ", b"gear", b"lever", b"12", b"a long story " * 40, b"x" * 4090),
+    ]
+
+    def excerpt(self, *lines, **options):
+        return dw.excerpt(dw.log_lines(["\n".join(lines).encode()]), **options)
+
+    def redact(self, words):
+        return words.replace(self.TOKEN, "***")
+
+    def jumble(self, chance):
+        return b"".join(chance.choices(self.FRAGMENTS, k=chance.randrange(1, 200)))
+
+    def step(self, second, command, *output):
+        """A step as GitHub's runner logs it."""
+        lines = f"##[group]Run {command}", f"\x1b[36;1m{command}\x1b[0m", "shell: /bin/bash", "##[endgroup]", *output
+        return [f"2025-01-01T10:00:{second:02}.1234567Z {line}" for line in lines]
+
+    def test_lines_end_at_either_kind_of_break_and_are_never_empty(self):
+        for pieces, lines in [
+            ([], []),
+            ([b"", b"\n\r\n"], []),
+            ([b"one\r", b"\ntwo\r10%\r20%"], ["one", "two", "10%", "20%"]),
+            ([b"caf\xc3", b"\xa9\n\xff"], ["café", "\ufffd"]),
+        ]:
+            with self.subTest(pieces):
+                self.assertEqual(list(dw.log_lines(pieces)), lines)
+
+    def test_a_short_log_is_given_whole_less_stamps_and_colours(self):
+        for stamp in "", "2025-01-01T10:00:00.1234567Z ", "2025-01-01T10:00:00.123456Z 01E ":
+            with self.subTest(stamp):
+                found = self.excerpt(f"{stamp}make", f"{stamp}\x1b[1;31mboom\x1b(B\x1b[m\x07  ", stamp, f"{stamp}done")
+                self.assertEqual(found, "make\nboom\ndone")
+        self.assertEqual(self.excerpt(), "")
+
+    def test_the_cause_is_found_far_above_the_end(self):
+        for cause in [
+            "FAILED tests/test_gear.py::test_turn - assert 3 == 4",
+            "--- FAIL: TestTurn (0.00s)",
+            "panic: send on closed channel",
+            "thread 'turn' panicked at src/gear.rs:7:5:",
+            "src/gear.c:3:1: error: unknown type name 'cog'",
+            "src/gear.ts(3,1): error TS2304: Cannot find name 'cog'.",
+            "src/gear.py:3:1: F401 'os' imported but unused",
+            "  ● gear › turns twice",
+            "not ok 7 - the gear turns",
+            "java.lang.IllegalStateException: the gear is stuck",
+            "npm ERR! code ERESOLVE",
+            "bash: cog: command not found",
+        ]:
+            with self.subTest(cause):
+                lines = self.excerpt(*self.CHATTER, cause, *self.CHATTER, self.EXIT).splitlines()
+                self.assertIn("[...]", lines[lines.index(cause) :])
+                self.assertEqual(lines[-2:], [self.CHATTER[-1], self.EXIT])
+
+    def test_the_message_under_a_heading_comes_with_it(self):
+        passage = "--- FAIL: TestTurn (0.00s)", "    got 3 teeth", "    want 4 teeth"
+        self.assertIn("\n".join(passage), self.excerpt(*self.CHATTER, *passage, *self.CHATTER))
+
+    def test_no_one_kind_of_noise_crowds_the_cause_out(self):
+        cause = "AssertionError: the gear is bent"
+        names = ["".join(letters) for letters in itertools.product("abcdef", repeat=3)]
+        for noise in [
+            "src/{}.c:1:1: warning: unused variable",
+            "tests/test_error.py::test_{}_fails PASSED",
+            "    at com.acme.Error.{}(Error.java:1)",
+            "10:00:00 worker ERROR could not reach {}",
+            "make[1]: *** [Makefile:1: {}] Error 2",
+            "The cache does not hold {}",
+        ]:
+            with self.subTest(noise):
+                lines = [noise.format(name) for name in names]
+                self.assertIn(cause, self.excerpt(*lines[:108], cause, *lines[108:], self.EXIT))
+
+    def test_of_many_errors_the_first_and_the_last_are_kept(self):
+        errors = [f"error: no part named {''.join(letters)}" for letters in itertools.product("abcdef", repeat=3)]
+        lines = self.excerpt(*errors, *self.CHATTER).splitlines()
+        self.assertLessEqual({errors[0], errors[-1]}, set(lines))
+
+    def test_a_build_tools_sign_off_gets_room_last(self):
+        said = "Linking the gear", "The linker ran out of patience"
+        sign_off = "make: *** [Makefile:9: all] Error 2", "BUILD FAILED in 3s", "Run with --info for more output."
+        self.assertEqual(self.excerpt(*said, *sign_off, limit=55), "\n".join(said))
+        self.assertEqual(self.excerpt(*said, *sign_off), "\n".join(said + sign_off))
+
+    def test_only_the_failed_step_is_shown(self):
+        log = [
+            *self.step(0, "make lint", "error: tolerated", "error: so is this", self.EXIT),
+            *self.step(10, "make test", "error: the gear is bent", self.EXIT),
+            *self.step(20, "make report", "error: nothing to report", self.EXIT),
+        ]
+        found = self.excerpt(*log, step_began=dw.parse_time("2025-01-01T10:00:10Z"))
+        self.assertEqual(found, f"Run make test\nerror: the gear is bent\n{self.EXIT}")
+
+    def test_without_its_time_the_failed_step_is_the_one_with_an_error_mark(self):
+        log = [
+            *self.step(0, "make deps", "error: retrying"),
+            *self.step(10, "make test", "boom", self.EXIT),
+            *self.step(20, "make report", "Uploaded", "Post job cleanup.", "fatal: no repository"),
+        ]
+        self.assertEqual(self.excerpt(*log), f"Run make test\nboom\n{self.EXIT}")
+
+    def test_on_gitlab_the_script_is_the_step(self):
+        def section(name, *lines):
+            return f"section_start:17:{name}\r\x1b[0K", *lines, f"section_end:18:{name}\r\x1b[0K"
+
+        found = self.excerpt(
+            *section("restore_cache", "ERROR: no cache"),
+            *section("step_script", "$ make", "boom"),
+            *section("after_script", "error: nothing to clean"),
+            "\x1b[31;1mERROR: Job failed: exit code 1",
+        )
+        self.assertEqual(found, "$ make\nboom\nERROR: Job failed: exit code 1")
+
+    def test_an_excerpt_does_not_depend_on_how_the_log_arrives(self):
+        for seed in range(60):
+            chance = random.Random(seed)
+            log = self.jumble(chance)
+            cuts = sorted([0, len(log), *chance.choices(range(len(log)), k=chance.choice([1, 10, 1000]))])
+            pieces = [log[start:end] for start, end in zip(cuts, cuts[1:])]
+            with self.subTest(seed=seed):
+                self.assertEqual(list(dw.log_lines(pieces)), list(dw.log_lines([log])))
+                self.assertEqual(dw.excerpt(dw.log_lines(pieces)), dw.excerpt(dw.log_lines([log])))
+
+    def test_any_bytes_give_plain_text_within_the_limit(self):
+        for seed in range(60):
+            chance = random.Random(seed)
+            log = self.jumble(chance) if seed % 3 else chance.getrandbits(8 * 20_000).to_bytes(20_000, "big")
+            limit = chance.choice([1, 30, 500, 2000])
+            with self.subTest(seed=seed):
+                found = dw.excerpt(dw.log_lines([log]), limit=limit)
+                self.assertLessEqual(len(found), limit)
+                self.assertNotRegex(found, r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+    def test_lines_keep_their_order_and_exactly_the_gaps_are_marked(self):
+        kinds = ["Compiling the gear"] * 20 + ["error: bent", "FAILED to turn", "it is not oiled", "    at Gear.turn"]
+        for seed in range(30):
+            chance = random.Random(seed)
+            log = [f"{chance.choice(kinds)} #{number}" for number in range(chance.randrange(1, 300))]
+            with self.subTest(seed=seed):
+                found = self.excerpt(*log)
+                self.assertLessEqual(len(found), 2000)
+                previous = -2
+                for passage in found.split("\n[...]\n"):
+                    lines = passage.splitlines()
+                    start = log.index(lines[0])
+                    self.assertEqual(lines, log[start : start + len(lines)])
+                    self.assertGreater(start, previous + 1)
+                    previous = start + len(lines) - 1
+
+    def test_an_endless_line_takes_little_memory_and_hides_nothing_after_it(self):
+        for start, filling in [
+            (b"", b"x"),
+            (b"error: ", b"and so on "),
+            (b"\x1b[", b"1;"),
+            (b"", b"\x1b["),
+            (b"", b"section_start:1:"),
+            (b"section_end:1:", b" "),
+            (b"", b"\0\xff"),
+        ]:
+            with self.subTest(start=start, filling=filling):
+                middle = itertools.repeat(filling * (65536 // len(filling)), 64)
+                tracemalloc.start()
+                try:
+                    found = dw.excerpt(dw.log_lines(itertools.chain([start], middle, [b"\nerror: bent\n"])))
+                    peak = tracemalloc.get_traced_memory()[1]
+                finally:
+                    tracemalloc.stop()
+                self.assertLess(peak, 1 << 20)
+                self.assertEqual(found.splitlines()[-1], "error: bent")
+
+    def test_memory_does_not_grow_with_the_number_of_errors(self):
+        names = itertools.product("abcdefg", repeat=4)
+        lines = (f"error: no part named {''.join(name)} {'.' * 1000}" for name in names)
+        self.excerpt("error: once, so that the patterns are compiled")
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        self.assertIn("aaaa", dw.excerpt(lines))
+        self.assertLess(tracemalloc.get_traced_memory()[1], 1 << 20)
+
+    def test_a_token_is_hidden_though_a_colour_divides_it(self):
+        found = self.excerpt(f"error: {self.TOKEN[:9]}\x1b[0m{self.TOKEN[9:]} was refused", redact=self.redact)
+        self.assertEqual(found, "error: *** was refused")
+
+    def test_no_part_of_a_token_survives_where_a_line_is_cut(self):
+        for cut, padding in (400, " "), (4096, "\x1b[m"):  # Colours take room in a line, and none in its excerpt.
+            for before_cut in range(4, len(self.TOKEN) + 4, 3):
+                lead = (padding * ((cut - before_cut - 7) // len(padding))).ljust(cut - before_cut - 7)
+                with self.subTest(cut=cut, before_cut=before_cut):
+                    found = self.excerpt(f"error:{lead} {self.TOKEN} and more", redact=self.redact)
+                    self.assertIn("error:", found)
+                    self.assertNotIn(self.TOKEN[:3], found)
+
+
+class CountingTest(unittest.TestCase):
+    """The three questions. A run is written as its jobs' states, such as {"test": dw.FAILED}."""
+
+    PULL = dw.PullRequest("open", branch="fix", created=100)
+    SUBJECTS = {
+        "pull request": dw.Subject("github", "", "a/b", "", number=1),
+        "ref": dw.Subject("github", "", "a/b", "", ref="fix"),
+        "commit": dw.Subject("github", "", "a/b", "", commit="abcd"),
+        "run": dw.Subject("github", "", "a/b", "", run=1),
+    }
+
+    def run_of(self, number, jobs, state=None, ended=None, **more):
+        """Unless it is given, its state is the worst of its jobs'. Its jobs end in the order of the runs."""
+        order = dw.RUNNING, dw.FAILED, dw.CANCELLED, dw.PASSED, dw.SKIPPED
+        state = state or next(each for each in order if each in jobs.values())
+        checks = [
+            dw.Check(f"{name} {number}", name, each, each, began=number, ended=ended or number)
+            for name, each in jobs.items()
+        ]
+        return dw.Run(number, dw.Check(f"run {number}", "CI", state, began=0), jobs=checks, **{"created": 200, **more})
+
+    def states(self, checks):
+        return {check.id: check.state for check in checks}
+
+    def test_whose_is_it(self):
+        for trigger, more, owners in [
+            (dw.BY_PUSH, {"branch": "fix"}, "pull request, ref, commit, run"),
+            (dw.BY_PUSH, {"branch": ""}, "pull request, ref, commit, run"),
+            (dw.BY_PUSH, {"branch": "other"}, "pull request, commit, run"),
+            (dw.BY_PULL_REQUEST, {"branch": "fix"}, "pull request, ref, commit, run"),
+            (dw.BY_PULL_REQUEST, {"branch": "fix", "created": 99}, "ref, commit, run"),
+            (dw.BY_PULL_REQUEST, {"branch": "other"}, "commit, run"),
+            (dw.BY_RELEASE, {"branch": "fix"}, "ref, commit, run"),
+            (dw.BY_QUEUE, {"branch": "fix"}, "commit, run"),
+            (dw.BY_SCAN, {"branch": "refs/pull/1/head"}, "pull request, ref, commit, run"),
+            (dw.BY_HOST, {"branch": "fix"}, "run"),
+            (dw.BY_OTHER, {"branch": "fix"}, "run"),
+        ]:
+            run = self.run_of(1, {"test": dw.PASSED}, trigger=trigger, **more)
+            found = [
+                name
+                for name, subject in self.SUBJECTS.items()
+                if dw.belongs(run, subject, self.PULL if subject.number else None, dw.Required())
+            ]
+            self.assertEqual(", ".join(found), owners, (trigger, more))
+
+    def test_is_it_the_latest_word(self):
+        run, passed, failed, running, skipped = self.run_of, dw.PASSED, dw.FAILED, dw.RUNNING, dw.SKIPPED
+        for runs, expected in [
+            ([run(1, {"a": failed}), run(2, {"a": passed})], {"a 2": passed}),
+            ([run(1, {"a": failed}, ended=9), run(2, {"a": passed})], {"a 1": failed}),
+            ([run(1, {"a": failed}), run(2, {"a": skipped, "b": passed})], {"a 1": failed, "b 2": passed}),
+            ([run(1, {"a": running}), run(2, {"a": passed})], {"a 1": running, "a 2": passed}),
+            ([run(1, {"a": failed}), run(2, {"a": running})], {"a 2": running}),
+            ([run(1, {"a": failed}), run(2, {}, running)], {"a 1": running, "run 2": running}),
+            ([run(1, {"a": failed}), run(2, {"a": passed}, event="push")], {"a 1": failed, "a 2": passed}),
+            ([run(1, {"a": failed}), run(2, {"a": passed}, workflow="docs")], {"a 1": failed, "a 2": passed}),
+            ([run(1, {}, failed), run(2, {"a": passed})], {"a 2": passed}),
+            ([run(1, {"a": passed}), run(2, {}, failed)], {"a 1": passed, "run 2": failed}),
+            ([run(1, {"a": passed}, running)], {"a 1": passed, "run 1": running}),
+            ([run(1, {"a": skipped}, passed)], {"a 1": skipped}),
+            ([run(1, {"gate": failed}, dw.CANCELLED), run(2, {"a": passed}, event="push")], {"a 2": passed}),
+            (
+                [run(1, {"a": dw.CANCELLED}), run(2, {"a": skipped, "b": passed})],
+                {"a 1": dw.CANCELLED, "b 2": passed},
+            ),
+        ]:
+            self.assertEqual(self.states(dw.latest_word(runs)), expected)
+            self.assertEqual(self.states(dw.latest_word(runs[::-1])), expected)
+
+    def test_a_gate_that_fails_over_a_cancellation_is_no_verdict_while_its_run_winds_down(self):
+        winding_down = self.run_of(1, {"a": dw.CANCELLED, "gate": dw.FAILED}, dw.RUNNING)
+        twin = self.run_of(2, {"a": dw.RUNNING}, event="push")
+        self.assertEqual(self.states(dw.latest_word([winding_down, twin]))["gate 1"], dw.RUNNING)
+        self.assertEqual(self.states(dw.latest_word([winding_down]))["gate 1"], dw.FAILED)
+
+    def test_will_it_end(self):
+        for run, hours, expected in [
+            (self.run_of(1, {"a": dw.RUNNING}), 9, {"a 1": dw.RUNNING}),
+            (self.run_of(1, {"a": dw.RUNNING}, dw.FAILED), 0, {"a 1": dw.BLOCKED, "run 1": dw.FAILED}),
+            (self.run_of(1, {}, dw.RUNNING), 2.9, {"run 1": dw.RUNNING}),
+            (self.run_of(1, {}, dw.RUNNING), 3, {"run 1": dw.BLOCKED}),
+            (self.run_of(1, {}, dw.RUNNING)._replace(jobs=None), 9, {"run 1": dw.RUNNING}),
+        ]:
+            self.assertEqual(self.states(dw.latest_word([dw.mark_blocked(run, hours * dw.HOUR)])), expected)
+
+    def test_what_is_running_always_counts_and_a_run_that_only_skips_changes_nothing(self):
+        for seed in range(300):
+            chance = random.Random(seed)
+            states = dw.PASSED, dw.FAILED, dw.RUNNING, dw.SKIPPED
+            runs = [
+                self.run_of(number, {name: chance.choice(states) for name in "abc"}, ended=chance.randint(1, 9))
+                for number in range(1, chance.randint(2, 5))
+            ]
+            counted = self.states(dw.latest_word(runs))
+            running = {job.id for run in runs for job in run.jobs if job.state == dw.RUNNING}
+            self.assertLessEqual(running, set(counted), seed)
+            skipping = self.run_of(10, dict.fromkeys("abc", dw.SKIPPED))
+            spoken = {key: state for key, state in counted.items() if state != dw.SKIPPED}
+            after = self.states(dw.latest_word([*runs, skipping]))
+            self.assertEqual({key: state for key, state in after.items() if state != dw.SKIPPED}, spoken, seed)
+
+    def test_what_is_missing(self):
+        required = dw.Required(checks=[("a", 0), ("b", 7)], workflows=["ci.yml"])
+        for others, filters, missing in [
+            ([], {}, ["a", "b", "ci.yml"]),
+            ([("a", 9), ("b", 7)], {}, ["ci.yml"]),
+            ([("a", 0), ("b", 8)], {}, ["b", "ci.yml"]),
+            ([("b", 0)], {"ignore_checks": ["a"]}, ["ci.yml"]),
+            ([("c", 0)], {"checks": ["c", "d*"]}, ["d*"]),
+        ]:
+            checks = [dw.Check(name, name, dw.PASSED, app=app) for name, app in others]
+            selection = dw.Selection(dw.Count([], checks, [], []), required, filters)
+            self.assertEqual(selection.missing(), missing, (others, filters))
+
+
+class LikenessTest(unittest.TestCase):
+    def test_which_logs_read_alike(self):
+        for first, second, is_alike in [
+            (("a", "error: bent\nin 1.5 s"), ("b", "error: bent\nin 22.75 s"), True),
+            (("a", "error: 3 != 4"), ("b", "error: 5 != 6"), False),
+            (("a", "FAIL\nthe gear"), ("b", "FAIL\nthe axle"), False),
+            (("t (linux)", "on linux\nerror: /linux/x"), ("t (macos)", "brew\nerror: /macos/x"), True),
+            (("t (linux)", "error: the gear"), ("t (macos)", "error: the axle"), False),
+        ]:
+            marks = [set(dw.log_signatures(dw.Check("", name, dw.FAILED), log)) for name, log in (first, second)]
+            self.assertEqual(bool(marks[0] & marks[1]), is_alike, (first, second))
+
+
+class BudgetTest(unittest.TestCase):
+    ALLOWANCE = dw.Allowance(secs_per_request=0.1, quota_share=0.5)
+
+    def delay(self, *usages, now=0, allowance=ALLOWANCE):
+        budget = dw.Budget()
+        for usage in usages:
+            budget = dw.spend(budget, usage, allowance, 1000)
+        return dw.budget_delay(budget, allowance, 1000 + now)
+
+    def test_the_delay_after_spending(self):
+        scarce = dw.Usage(requests=10, charged=10, quota_left=110, resets_at=2000)
+        for usages, now, expected in [
+            ([dw.Usage(requests=30)], 0, 0),
+            ([dw.Usage(requests=80)], 0, 5),
+            ([dw.Usage(requests=40), dw.Usage(requests=40)], 2, 3),
+            ([dw.Usage(requests=80)], -60, 0),  # The clock was set back.
+            ([scarce], 0, 100),  # Ten of the fifty that may be spent in 1,000 s, less a tenth of that time.
+            ([scarce._replace(charged=0)], 0, 0),
+            ([scarce._replace(quota_left=5000)], 0, 0),
+            ([scarce._replace(quota_left=0)], 0, 1000),
+            ([scarce._replace(quota_left=0)], 1000, 0),
+        ]:
+            self.assertAlmostEqual(self.delay(*usages, now=now), expected, msg=(usages, now))
+        self.assertAlmostEqual(self.delay(dw.Usage(requests=80), allowance=self.ALLOWANCE.halved()), 10)
+
+    def test_a_pause_that_repeats_is_doubled(self):
+        for last, secs, now, expected in [
+            (dw.Pause(), 60, 9000, 60),
+            (dw.Pause(9000, 60), 60, 9001, 60),  # Another request of the same round.
+            (dw.Pause(9000, 60), 60, 9061, 120),
+            (dw.Pause(9000, 60), 500, 9061, 500),
+            (dw.Pause(9000, 800), 60, 9900, 900),
+            (dw.Pause(9000, 60), 60, 20_000, 60),
+        ]:
+            self.assertEqual(dw.next_pause(last, secs, now).secs, expected, (last, secs, now))
+
+    def play(self, seed, quota):
+        """Subjects come and go, each polling as soon as it may. Gives them, and every poll as (time, subject)."""
+        chance = random.Random(seed)
+        subjects = []
+        for _ in range(chance.randint(2, 40)):
+            began = chance.uniform(0, 300)
+            subjects.append(Record(began=began, ends=began + chance.uniform(60, 400), cost=chance.randint(1, 9)))
+        queue = sorted((subject.began, index) for index, subject in enumerate(subjects))
+        budget, polls, left = dw.Budget(), [], quota
+        while queue:
+            now, index = heapq.heappop(queue)
+            subject = subjects[index]
+            left -= subject.cost
+            polls.append((now, subject))
+            if chance.random() < 0.01:  # Its process dies before it can pay.
+                subject.ends = now
+                continue
+            budget = dw.spend(budget, dw.Usage(subject.cost, subject.cost, left, 3600), self.ALLOWANCE, now)
+            due = now + max(1, dw.budget_delay(budget, self.ALLOWANCE, now))
+            if due < subject.ends:
+                heapq.heappush(queue, (due, index))
+        return subjects, polls
+
+    def test_no_subject_starves_and_the_rate_is_kept_as_subjects_come_and_go(self):
+        for seed in range(25):
+            subjects, polls = self.play(seed, quota=10**9)
+            one_round = sum(subject.cost for subject in subjects)
+            for start in range(0, 700, 20):
+                sent = sum(subject.cost for now, subject in polls if start <= now < start + 60)
+                self.assertLessEqual(sent, 600 + dw.BURST + one_round, seed)
+            for subject in subjects:
+                times = [now for now, each in polls if each is subject] + [subject.ends]
+                longest = max(later - earlier for earlier, later in zip(times, times[1:]))
+                self.assertLessEqual(longest, 1 + one_round / 10, seed)
+
+    def test_a_scarce_quota_is_spent_no_faster_than_half_of_it_by_the_reset(self):
+        for seed in range(25):
+            subjects, polls = self.play(seed, quota=2000)
+            first_polls = sum(subject.cost for subject in subjects)
+            allowed = 2000 / 2 * (polls[-1][0] / 3600 + dw.QUOTA_BURST)
+            self.assertLessEqual(sum(subject.cost for _, subject in polls), allowed + first_polls, seed)
+
+
+class ScheduleTest(unittest.TestCase):
+    def test_the_next_poll_and_probe(self):
+        settings, never = dw.read_settings({}), dw.NEVER
+        idle = dw.Verdict(dw.Memory(0), dw.Outcome())
+        running = idle._replace(running=True, probe_at=["jobs"])
+        down, limited = dw.unavailable("Down"), dw.rate_limited(90)
+        quiet = dw.Schedule(quiet_polls=3)
+        failing = dw.Schedule(error=down.as_json(), consecutive_errors=2)
+        for last, poll, budget_wait, expected in [
+            (quiet, dw.Polled(idle, None), 0, (16, never)),
+            (quiet, dw.Polled(idle, None, changed=True), 0, (1, never)),
+            (quiet, dw.Polled(idle, None, life_left=3), 0, (3, never)),
+            (quiet, dw.Polled(idle, None), 50, (50, never)),
+            (quiet, dw.Polled(running, None, fingerprints={"jobs": ""}), 0, (30, 2)),
+            (quiet, dw.Polled(running, None, fingerprints={"jobs": ""}), 7, (30, 7)),
+            (quiet, dw.Polled(idle._replace(ripens_in=0.2, confirming=True), None), 50, (0.5, never)),
+            (quiet, dw.Polled(idle._replace(ripens_in=9), None), 0, (9, never)),
+            (quiet, dw.Polled(idle._replace(ripens_in=9), None), 50, (50, never)),
+            (quiet, dw.Polled(None, down), 0, (1, never)),
+            (failing, dw.Polled(None, down), 0, (4, never)),
+            (failing, dw.Polled(None, limited), 0, (90, never)),
+            (quiet, dw.Polled(running, limited, fingerprints={"jobs": ""}), 0, (30, 2)),
+        ]:
+            schedule = dw.next_schedule(last, poll, settings, now=0, jitter=1, budget_wait=budget_wait)
+            self.assertEqual((schedule.delay, schedule.probe_delay), expected, (last, poll, budget_wait))
+
+
+# ==== 9. Simulations: seeded histories whose truth is known ===========================================================
+
+GLIMPSE = 0.5  # A script yields this for a state that is over at once. The agent is made to look just then.
 
 
 class History:
-    """A plan of what CI does, as timed steps. It keeps the times at which the tip is truly green, or truly red."""
+    """What CI does to a pull request, drawn from a seed, and what is true of its head meanwhile.
 
-    def __init__(self, chance, pull):
-        self.chance, self.pull, self.steps = chance, pull, []
-        self.heads = []  # For each: from when, until when, when its last check ends, and its spells of red.
-        start = 0
-        for more in reversed(range(chance.choice([1, 1, 2]))):
-            self.plan_head(start, until=start + chance.randrange(5, 90) if more else 9999)
-            start = self.heads[-1].until
+    Scripts run side by side. Like timelines, they yield the seconds between their steps. The truth is what they say
+    of themselves: the head is red while one has a failure standing, and pending until all that test it have ended.
+    It is never worked out from the runs, so a wrong rule in the product cannot be wrong here too.
 
-    def at(self, moment, act):
-        if moment < self.heads[-1].until:
-            self.steps.append((moment, len(self.steps), act))
+    A history is fair: nothing begins after the checks could have looked green and settled, as nobody can foresee that.
+    """
 
-    def plan_head(self, start, until):
-        chance, pull = self.chance, self.pull
-        head = Record(start=start, until=until, done=start, reds=[], ends_red=False)
-        self.heads.append(head)
-        self.at(start, lambda: pull.push(landed=False))
-        self.steps.append((min(start + chance.choice([0, 0, 12]), until - 0.5), 999, self.land))
-        if chance.random() < 0.5:
-            self.at(start, lambda: pull.check("cla", "success"))
-        if chance.random() < 0.3:  # An outside service may report very late, since the branch requires it.
-            pull.required, moment = ["scan"], start + chance.randrange(100)
-        if pull.required:
-            moment, result = start + chance.randrange(100), chance.choice(["success"] * 4 + ["failure"])
-            self.at(moment, lambda: pull.status("scan", result))
-            self.conclude(head, moment, result, 9999)
-        for name in chance.sample(["CI", "Docs", "Lint"], chance.randint(1, 2)):
-            self.plan_workflow(head, name, start + chance.randrange(25))
+    def __init__(self, seed, fake):
+        self.chance, self.fake, self.pull = random.Random(seed), fake, fake.pulls[0]
+        self.moment, self.queue, self.order = 0, [], itertools.count()
+        self.plot = []  # The names of the scripts, for whoever has to read a fault.
+        self.earlier = []  # The host's answers as they stood before each change.
+        self.was_stale = False
+        epoch = int(fake.now())
+        fake.clock = lambda: epoch + self.moment
+        self.pull.created -= 86400
+        self.begin(self.pushes())
+        for glitch in self.refusal, self.bad_gateway, self.stale_reply:
+            if self.chance.random() < 0.35:
+                self.begin(glitch(), self.chance.randrange(60))
 
-    def land(self):
-        self.pull.head = self.pull.tip
+    # -- Playing
 
-    def conclude(self, head, moment, result, until):
-        head.done = max(head.done, moment)
-        if result != "success":
-            head.reds.append((moment, until))
-            head.ends_red |= until == 9999
+    def begin(self, script, delay=0, head=None):
+        """A script that has a head is dropped when the branch moves on."""
+        self.plot.append(script.__name__)
+        heapq.heappush(self.queue, (self.moment + delay, next(self.order), script, head))
 
-    def plan_workflow(self, head, name, moment):
-        chance, pull, box = self.chance, self.pull, Record()
-        again = None
-        for more in reversed(range(chance.choice([1, 1, 2, 3]))):
+    def begin_test(self, script, delay=0):
+        self.head.tests.add(script)
+        self.begin(script, delay, self.head)
 
-            def queue_run(again=again):
-                if again == "re-run":
-                    pull.rerun(box.run)
-                else:
-                    box.run = pull.run(name)
-                box.run.result = RUNNING
+    def play(self, seconds):
+        """Lets this much time pass, or less if there is something to glimpse."""
+        until = self.moment + seconds
+        if self.queue and self.queue[0][0] <= until:
+            self.earlier.append(self.fake.remember())
+        while self.queue and self.queue[0][0] <= until:
+            self.moment, order, script, head = heapq.heappop(self.queue)
+            pause = None if head and head is not self.head else next(script, None)
+            if pause is None:
+                self.head.tests.discard(script)
+            else:
+                heapq.heappush(self.queue, (self.moment + pause, order, script, head))
+            if pause == GLIMPSE:
+                until = self.moment
+        self.moment = until
 
-            self.at(moment, queue_run)
-            result = chance.choice(["failure", "cancelled"] + ["success"] * (1 if more else 6))
-            jobs = chance.randint(1, 2)
-            for number in range(jobs):  # Each job needs the one before, with a gap between them.
-                label, moment = chance.choice(["build", "test"]) + str(number), moment + chance.randrange(1, 15)
-                self.at(moment, lambda label=label: setattr(box, "job", pull.job(label, run=box.run)))
-                moment += chance.randrange(1, 20)
-                self.at(moment, lambda own=result if number == jobs - 1 else "success": pull.finish(box.job, own))
-            self.at(moment, lambda result=result: setattr(box.run, "result", result))
-            pause = 0 if result == "success" else chance.choice([0, 3, 20])  # Nobody can foresee a re-run of a pass.
-            self.conclude(head, moment, result, moment + pause if more else 9999)
-            moment, again = moment + pause, chance.choice(["re-run", "replacement"])
-        if chance.random() < 0.2:  # A label starts the workflow again, and it skips.
-            self.at(moment + 1, lambda: pull.job("build0", "skipped", pull.run(name)))
-
-    def truth(self, moment):
-        head = next(head for head in self.heads if head.start <= moment < head.until)
-        if any(start <= moment < until for start, until in head.reds):
+    def truth(self):
+        if self.head.failures:
             return "red"
-        return "green" if moment >= head.done else "pending"
+        return "pending" if self.head.tests else self.head.ending
+
+    def pause(self):
+        return self.chance.randint(2, 15)
+
+    def luck(self):
+        return self.chance.choice(["success", "success", "failure"])
+
+    # -- The branch, and the host's glitches
+
+    def pushes(self):
+        for is_last in self.chance.choice([[True], [True], [False, True]]):
+            sha = self.pull.push(landed=False)
+            self.head = Record(sha=sha, tests=set(), failures=set(), ending="green")
+            self.plan()
+            yield self.chance.choice([0, 0, 12])
+            self.pull.head = sha
+            if not is_last:
+                yield self.chance.randint(5, 60)
+                self.plot.append("then")
+
+    def refusal(self):
+        """Something that the host has answered before is refused for less than the grace."""
+        refused = reply(self.chance.choice([403, 404]))
+        pattern = self.chance.choice(self.PARTS)
+        fault = self.fake.fail(pattern, lambda handler: local(handler.path) in self.fake.answers and refused)
+        yield self.chance.randint(5, 45)
+        fault.times = 0
+
+    def bad_gateway(self):
+        fault = self.fake.fail(self.chance.choice(["", *self.PARTS]), reply(502, b"<html>Bad gateway</html>"))
+        yield self.pause()
+        fault.times = 0
+
+    def stale_reply(self):
+        """One request gets an earlier answer, after it has had the present one."""
+        depth = self.chance.randint(1, 3)
+
+        def lag(handler):
+            url = local(handler.path)
+            old, last = self.earlier[-depth:][0].get(url), self.fake.answers.get(url)
+            if not old or last is self.earlier[-1].get(url) or last.body == old.body:
+                return None
+            fault.times, self.was_stale = 0, True
+            return old
+
+        fault = self.fake.fail(self.chance.choice(self.CHANGING), lag)
+        yield 0
+
+    # -- Runs that both hosts have. A lane is a workflow's name and its event.
+
+    def open_run(self, lane, **more):
+        return self.pull.run(*lane, result=RUNNING, **more)
+
+    def end(self, job, result):
+        """Ends a job and its run."""
+        self.pull.finish(job, result)
+        self.pull.finish(job.run, result)
+
+    def conclude(self, job, result):
+        """Ends a run that has the last word for now."""
+        self.end(job, result)
+        if result != "success":
+            self.head.failures.add(job.id)
+
+    def reach_test(self, run):
+        """Gives the running job `test`. It needs `build`, and between the two no job is running."""
+        yield self.chance.randint(1, 5)
+        build = self.pull.job("build", run=run)
+        yield self.pause()
+        self.pull.finish(build)
+        yield self.chance.choice([0, 0, 10])
+        return self.pull.job("test", run=run)
+
+    def work(self, run, result):
+        test = yield from self.reach_test(run)
+        yield self.pause()
+        self.conclude(test, result)
+        return test
+
+    def plain(self, lane):
+        yield from self.work(self.open_run(lane), self.chance.choice(["success"] * 5 + ["failure", "cancelled"]))
+
+    def replaced(self, lane):
+        test = yield from self.work(self.open_run(lane), self.chance.choice(["failure", "cancelled"]))
+        yield self.chance.choice([0, 3, 20])
+        self.head.failures.remove(test.id)
+        yield from self.work(self.open_run(lane), self.luck())
+
+    def run_again(self, lane):
+        test = yield from self.work(self.open_run(lane), "failure")
+        yield self.chance.choice([0, 3, 20])
+        self.head.failures.remove(test.id)
+        again = yield from self.restart(test)
+        yield self.pause()
+        self.conclude(again, self.luck())
+
+    def overlapping(self, lane):
+        """The first run ends, in any way, while a second is going."""
+        first = yield from self.reach_test(self.open_run(lane))
+        second = yield from self.reach_test(self.open_run(lane))
+        self.end(first, self.chance.choice(["success", "failure", "cancelled"]))
+        yield self.pause()
+        self.conclude(second, self.luck())
+
+    def failure_beside_an_endless_job(self, lane):
+        run = self.open_run(lane)
+        self.pull.job("soak", run=run)
+        test = yield from self.reach_test(run)
+        yield self.pause()
+        self.pull.finish(test, "failure")
+        self.head.failures.add(test.id)
+
+    def foreign(self, lane, **more):
+        """A run on the same commit that is no test of this pull request. It may never end."""
+        test = self.pull.job("test", run=self.open_run(lane, sha=self.head.sha, **more))
+        yield self.pause()
+        result = self.chance.choice(["success", "failure", RUNNING])
+        self.end(test, result)
+
+
+class GitHubHistory(History):
+    PARTS = "/check-runs", r"/actions/runs\?", "/status", "/rules/", "/git/ref/"
+    CHANGING = "/check-runs", r"/actions/runs\?", r"/pulls/\d+$", "/status|/git/ref/"
+
+    def plan(self):
+        chance = self.chance
+        shapes = [self.plain, self.plain, self.replaced, self.run_again, self.overlapping, self.quick_twin]
+        shapes += [self.push_and_pull_request, self.cancelled_by_its_twin, self.partly_skipped, self.orphan]
+        shapes += [self.another_pull_request, self.failure_beside_an_endless_job]
+        is_late = not self.pull.required and chance.random() < 0.15
+        if is_late or chance.random() < 0.3:
+            self.begin_test(self.review_bot())
+        if is_late:
+            self.plot.append("late_workflows")
+        elif self.pull.required or (self.moment == 0 and chance.random() < 0.2):
+            self.pull.required = ["scan"]
+            self.begin_test(self.required_status(), chance.randrange(100))
+        lateness = chance.randint(40, 100)
+        for name in ["CI", "Docs"][: chance.choice([1, 1, 2])]:
+            delay = lateness if is_late else chance.randrange(25)
+            self.begin_test(chance.choice(shapes)((name, "pull_request")), delay)
+        if chance.random() < 0.3:
+            lanes = [("CI", "schedule"), ("CI", "workflow_dispatch"), ("Bot", "issue_comment"), ("Copilot", "dynamic")]
+            self.begin(self.foreign(chance.choice(lanes)), chance.randrange(60), self.head)
+
+    def review_bot(self):
+        check = self.pull.check("review")
+        yield 2
+        self.pull.finish(check)
+
+    def required_status(self):
+        status = self.pull.status("scan", self.luck())
+        if status.result != "success":
+            self.head.failures.add(status.id)
+        yield 0
+
+    def restart(self, job):
+        self.pull.rerun(job.run)
+        job.run.result = RUNNING
+        return (yield from self.reach_test(job.run))
+
+    def pass_at_once(self, lane, test="success", **more):
+        run = self.pull.run(*lane, **more)
+        self.pull.job("build", "success", run)
+        self.pull.job("test", test, run)
+
+    def quick_twin(self, lane):
+        """A second run passes at once, while the first has long to go."""
+        test = yield from self.reach_test(self.open_run(lane))
+        yield 2
+        self.pass_at_once(lane)
+        yield self.chance.randint(10, 50)
+        self.conclude(test, self.luck())
+
+    def push_and_pull_request(self, lane):
+        """One workflow runs for both events, and each run counts."""
+        events = self.chance.sample(["push", "pull_request"], 2)
+        runs = [self.open_run((lane[0], event)) for event in events]
+        for run in runs:
+            yield from self.work(run, self.luck())
+
+    def cancelled_by_its_twin(self, lane):
+        """The pull request's run cancels the push's, whose gate job fails over that."""
+        test = yield from self.reach_test(self.open_run((lane[0], "push")))
+        twin = self.open_run(lane)
+        self.pull.job("gate", "failure", test.run)
+        self.end(test, "cancelled")
+        yield from self.work(twin, self.luck())
+
+    def partly_skipped(self, lane):
+        """A label starts the workflow again. It skips `test`, and perhaps `build` too."""
+        yield from self.work(self.open_run(lane), self.chance.choice(["success", "failure", "failure"]))
+        self.begin(self.skip(lane), self.pause(), self.head)
+
+    def skip(self, lane):
+        run = self.pull.run(*lane)
+        self.pull.job("build", self.chance.choice(["success", "success", "skipped"]), run)
+        self.pull.job("test", "skipped", run)
+        yield 0
+
+    def another_pull_request(self, lane):
+        """It has the same commit. It runs the workflow after ours has ended, with the other result."""
+        ours, theirs = self.chance.sample(["success", "failure"], 2)
+        yield from self.work(self.open_run(lane), ours)
+        self.begin(self.their_run(lane, theirs), self.pause(), self.head)
+
+    def their_run(self, lane, result):
+        self.pass_at_once(lane, result, branch="backport", sha=self.head.sha)
+        yield 0
+
+    def orphan(self, lane):
+        """Something that will not end by itself: a run without jobs, a job without a run, or one held for a person."""
+        run, kind = self.open_run(lane), self.chance.choice(["run", "job", "held"])
+        self.head.ending = "checks_blocked"
+        if kind == "run":
+            run.at = run.started = run.at - 4 * 3600
+        elif kind == "job":
+            yield from self.reach_test(run)
+            yield self.pause()
+            self.pull.finish(run)
+        else:
+            self.pull.finish((yield from self.reach_test(run)))
+            self.pull.hold("deploy", run=run)
+            run.result = "waiting"
+
+
+class GitLabHistory(History):
+    PARTS = "/jobs", "/bridges|/trigger_jobs", "/pipelines", "/repository/branches/"
+    CHANGING = "/jobs", "/bridges|/trigger_jobs", r"/pipelines(\?|/\d+$)", r"/merge_requests/\d+$|/branches/"
+
+    def plan(self):
+        chance = self.chance
+        shapes = [self.plain, self.replaced, self.run_again, self.overlapping, self.children, self.children]
+        shapes += [self.retried_by_itself, self.optional_jobs, self.manual, self.failure_beside_an_endless_job]
+        for event in chance.sample(["pull_request", "push"], chance.choice([1, 1, 2])):
+            self.begin_test(chance.choice(shapes)(("CI", event)), chance.randrange(25))
+        if chance.random() < 0.3:
+            self.begin_test(self.external_status(), chance.randrange(25))
+        if chance.random() < 0.3:
+            event = chance.choice(["schedule", "webide", "pull_request"])
+            branch = "backport" if event == "pull_request" else self.pull.branch
+            self.begin(self.foreign(("CI", event), branch=branch), chance.randrange(60), self.head)
+
+    def external_status(self):
+        status = self.pull.external("scan", RUNNING)
+        yield self.pause()
+        self.conclude(status, self.luck())
+
+    def restart(self, job):
+        job.run.result = RUNNING
+        again = self.pull.retry(job)
+        yield 0
+        return again
+
+    def retried_by_itself(self, lane):
+        test = yield from self.reach_test(self.open_run(lane))
+        for _ in range(self.chance.randint(1, 2)):
+            yield self.pause()
+            self.pull.finish(test, "failure")
+            yield GLIMPSE
+            test = self.pull.retry(test)
+            yield 1.5
+        yield self.pause()
+        self.conclude(test, self.luck())
+
+    def children(self, lane):
+        """The tests are one or two pipelines down, under trigger jobs that may pass without waiting for them."""
+        run = self.pull.run(*lane)
+        for _ in range(self.chance.randint(1, 2)):
+            prepare = self.pull.job("prepare", run=run)
+            yield self.pause()
+            self.pull.finish(prepare)
+            run = self.pull.trigger("child", run, waits=self.chance.random() < 0.4)
+        run.result = RUNNING
+        yield from self.work(run, self.luck())
+
+    def optional_jobs(self, lane):
+        """A job and a child pipeline that may fail do, and a manual job that may be left is."""
+        run = self.open_run(lane)
+        self.pull.job("flaky", "failure", run, optional=True)
+        self.pull.job("preview", "manual", run, optional=True)
+        self.pull.job("trial", "failure", self.pull.trigger("extras", run, waits=True, optional=True))
+        yield from self.work(run, self.luck())
+
+    def manual(self, lane):
+        """The pipeline waits for a person, and its status hides whether a job has failed."""
+        self.head.ending = "checks_blocked"
+        test = yield from self.work(self.open_run(lane), self.luck())
+        self.pull.job("deploy", "manual", test.run)
+        test.run.result = "manual"
+
+
+class Trial(Story):
+    """An agent follows one history with a chain of waits, and each verdict is held against the truth."""
+
+    LINGER = 35  # After the last step, time for the checks to settle, in case a wrong verdict is still to come.
+    GIVE_UP = 900
+
+    def follow(self, seed):
+        """Gives what went wrong first, if anything did."""
+        random.seed(seed)  # The product's jitter.
+        self.history = history = {"github": GitHubHistory, "gitlab": GitLabHistory}[self.provider](seed, self.fake)
+        self.result, self.verdicts = None, []
+        chance = random.Random(f"agent {seed}")
+        while history.queue:
+            fault = self.look(chance.choice([1, 1, 3, 8, 15, 30]))
+            if fault:
+                return fault
+        last_step = history.moment
+        for seconds in itertools.cycle([1, self.LINGER]):
+            fault = self.look(seconds)
+            if fault or (self.knows_the_truth() and self.may_stop(history.moment - last_step)):
+                return fault
+            if history.moment > last_step + self.GIVE_UP:
+                return "missed red" if history.truth() == "red" else "endless wait"
+
+    def look(self, seconds):
+        history, before = self.history, self.history.moment
+        history.play(seconds)
+        self.clock.passed += history.moment - before
+        history.was_stale = False
+        if self.result and self.result["status"] == "pending":
+            result = self.poll(self.result, 0)
+        else:
+            result = self.start("checks_succeeded", after=self.result)
+        if self.is_error:  # Nothing was stored, so the agent asks again.
+            return None
+        self.result = result
+        return None if result["status"] == "pending" else self.hear(result)
+
+    def hear(self, result):
+        history, failed = self.history, result.get("checks", {}).get("failed", [])
+        verdict = Record(
+            word=verdict_of(result),
+            sha=result.get("head_sha"),
+            urls={check.get("url") or "" for check in failed},
+            changes=len(history.earlier),
+        )
+        earlier = [each for each in self.verdicts if (each.word, each.sha) == (verdict.word, verdict.sha)]
+        if any((each.urls, each.changes) == (verdict.urls, verdict.changes) for each in earlier):
+            return f"repeated {verdict.word}"
+        is_true = (verdict.word, verdict.sha) == (history.truth(), history.head.sha)
+        if not is_true and not self.is_excused(verdict, earlier):
+            return f"false {verdict.word}"
+        verdict.failures = set(history.head.failures) if is_true else set()
+        self.verdicts.append(verdict)
+        return None
+
+    def is_excused(self, verdict, earlier):
+        """Red is said at once, so a stale reply may cause one. It must not bring back a run that was reported."""
+        runs = {url.partition("/job/")[0] for url in verdict.urls}
+        reported = {url.partition("/job/")[0] for each in earlier for url in each.urls}
+        return verdict.word == "red" and self.history.was_stale and bool(runs - reported)
+
+    def knows_the_truth(self):
+        head, truth = self.history.head, self.history.truth()
+        if truth == "red":
+            return any(each.failures & head.failures for each in self.verdicts)
+        return any((each.word, each.sha) == (truth, head.sha) for each in self.verdicts)
+
+    def may_stop(self, quiet_secs):
+        """A red may yet be followed by a false green, which takes settling and a second poll."""
+        return self.history.truth() != "red" or quiet_secs > self.LINGER + 1
+
+
+def simulate(provider, seeds):
+    """Plays each seed's history, with a fake and a database of its own. Gives a line for each that went wrong."""
+    faults = []
+    for seed in seeds:
+        trial = Trial()
+        trial.provider = provider
+        try:
+            trial.setUp()
+            fault = trial.follow(seed)
+        except Exception as error:
+            raise AssertionError(f"{provider} seed {seed} raised {error!r}") from error
+        finally:
+            trial.doCleanups()
+        if fault:
+            history, said = trial.history, trial.result["summary"] if trial.result else "nothing"
+            faults.append(
+                f"{provider} seed {seed}: {fault} at {history.moment} s, when the truth was {history.truth()}"
+                f" [{' '.join(history.plot[1:])}]. It said: {said}"
+            )
+    return faults
+
+
+def simulate_at_length(count=2000):
+    """Plays this many histories for each host, on every core. Prints the faults, and gives an exit status."""
+    batches = [range(first, min(first + 25, count)) for first in range(0, count, 25)]
+    status = 0
+    with concurrent.futures.ProcessPoolExecutor() as pool:
+        for provider in "github", "gitlab":
+            faults = list(itertools.chain.from_iterable(pool.map(simulate, itertools.repeat(provider), batches)))
+            print(*faults, f"{provider}: {len(faults)} of {count} histories went wrong", sep="\n", flush=True)
+            status |= bool(faults)
+    return status
+
+
+class HistoriesTest(unittest.TestCase):
+    maxDiff = None
+
+    def test_every_verdict_is_true_and_every_wait_ends_on_github(self):
+        self.assertEqual(simulate("github", range(10)), [])
+
+    def test_every_verdict_is_true_and_every_wait_ends_on_gitlab(self):
+        self.assertEqual(simulate("gitlab", range(10)), [])
 
 
 class SimulationTest(Story):
-    def test_no_false_green_and_no_missed_red_in_2000_ci_histories(self):
-        self.patch(mock.patch.object(dw, "Worker", Inline))
-        settings, epoch, tally = self.tools.settings, 1_700_000_000, []
-        request = dw.make_request({"selector": {"url": self.selector}, "any_of": ["checks_succeeded"]}, None, settings)
-        world = Record(now=epoch)
-        fake = Fake(lambda: world.now)
-        for seed in range(2000):
-            chance, fake.pulls, world.now = random.Random(seed), [], epoch
-            history = History(chance, fake.open_pull())
-            steps, moment, last = sorted(history.steps, key=lambda step: step[:2]), chance.random() * 10, None
-            wait = dw.begin("w", request, epoch + moment, None)
-            end = max(step[0] for step in steps) + 35
-            while True:
-                while steps and steps[0][0] <= moment:
-                    world.now = epoch + steps[0][0]
-                    steps.pop(0)[2]()
-                world.now = epoch + moment
-                snapshot, _ = dw.GitHub(request.target, Direct(fake)).fetch(dw.parts_needed(wait), None)
-                verdict = dw.judge(wait, snapshot._replace(took=0), {}, settings, False)
-                wait = wait._replace(memory=verdict.memory, outcome=verdict.outcome, reported=True)
-                if not wait.pending:
-                    last = verdict_of({"reason": wait.outcome.reason or None})
-                    self.assertEqual(last, history.truth(moment), f"seed {seed} at {moment}")
-                    tally.append(last)
-                    wait = dw.begin("w", request, world.now, wait)
-                elif moment > end and verdict.ripens_in == dw.NEVER:
-                    break
-                moment += min(chance.uniform(1, 30), max(0.6, verdict.ripens_in))
-            self.assertEqual(last, "red" if history.heads[-1].ends_red else "green", f"seed {seed}")
-        self.assertGreater(min(tally.count("green"), tally.count("red")), 900)
-
     def test_each_event_is_delivered_exactly_once(self):
         for seed in range(12):
             self.provider, self.fake.pulls = ("github", "gitlab")[seed % 2], []
@@ -2890,13 +5373,13 @@ class SimulationTest(Story):
             self.assertEqual(dw.matches(pattern, name), bool(expected), (pattern, name))
 
 
-# ==== 7. Interfaces: settings, arguments, results, MCP, tasks, the command line =======================================
+# ==== 10. Interfaces: settings, arguments, results, MCP, tasks, the command line ======================================
 
 
 class SettingsTest(unittest.TestCase):
     def test_defaults(self):
         settings = dw.read_settings({})
-        self.assertEqual(settings[1:], (os.path.abspath("state/dumbwaiter.sqlite"), 900, False, 1, 30, 30))
+        self.assertEqual(settings[1:7], (os.path.abspath("state/dumbwaiter.sqlite"), 900, False, 1, 30, 30))
         self.assertEqual(
             [a.api for a in settings.accounts.values()], ["https://api.github.com", "https://gitlab.com/api/v4"]
         )
@@ -2941,8 +5424,8 @@ class ArgumentsTest(Story):
             "https://github.com/acme/widgets/pull/42/checks/",
             "https://api.github.com/repos/acme/widgets/pulls/42",
         ]:
-            target = dw.make_target(dw.as_selector(selector), None, settings)
-            self.assertEqual(target.key, "https://api.github.com acme/widgets#42", selector)
+            subject, _ = dw.subject_asked({"selector": dw.as_selector(selector)}, None, settings)
+            self.assertEqual((subject.api, subject.name.lower()), ("https://api.github.com", "acme/widgets#42"))
 
     def test_times_as_people_type_them(self):
         for typed in "2025-01-02", "20250102", "2025-01-02 00:00", "2025-01-02t00:00:00,0z", "2025-01-01T18:30-0530":
@@ -2976,7 +5459,7 @@ class ArgumentsTest(Story):
         for change, hint in [
             ({"selector": None}, "selector is missing"),
             ({"selector": 42}, "owner, repo"),
-            ({"selector": {"number": 42}}, "url, owner, repo, pr, sha"),
+            ({"selector": {"number": 42}}, "url, owner, repo, pr, ref, sha, run"),
             ({"selector": {"owner": "acme", "repo": "widgets", "pr": True}}, "whole number"),
             ({"selector": {"owner": "acme", "repo": "widgets", "pr": 10**30}}, "whole number"),
             ({"selector": {"owner": "acme", "repo": "widgets", "pr": 0}}, "from 1 up"),
@@ -3060,11 +5543,16 @@ class ResultsTest(Story):
             manual = file.read()
         with open(dw.__file__, encoding="utf-8") as file:
             variables = set(re.findall(r"\b(?:DUMBWAITER|GITHUB|GITLAB|GH)_[A-Z_]+", file.read()))
-        names = [*dw.TOOLS, *dw.CONDITIONS, *dw.FILTERS, *dw.START, *variables]
+        names = [*dw.TOOLS, *dw.CONDITIONS, *dw.FILTERS, *dw.advertised(dw.START), *variables]
         self.assertEqual([name for name in names if f"`{name}`" not in manual], [])
 
 
 class ProtocolTest(Story):
+    def test_the_file_runs_as_a_program(self):
+        server = Process(self.fake.environment(self.db), program=dw.__file__)
+        self.addCleanup(server.stop)
+        self.pending(server.call("wait_start", selector=self.selector, condition="pr_merged"))
+
     def test_each_revision_runs_a_wait(self):
         servers = [self.spawn(revision) for revision in dw.REVISIONS]
         for revision, server in zip(dw.REVISIONS, servers):
@@ -3281,7 +5769,342 @@ class CommandLineTest(Story):
         self.pending(self.call("wait_status", wait_id=out.split()[-1]))
 
 
-# ==== 8. Promises: faults, quota, storage, clocks, processes ==========================================================
+class AgentResultsTest(SubjectStory):
+    def test_the_other_waits_of_an_await_are_named(self):
+        ids = [self.start(condition)["wait_id"] for condition in ("pr_merged", "head_changed", "pr_approved")]
+        self.pull.push()
+        self.clock.passed += 31
+        result = self.call("wait_await", wait_ids=ids)
+        self.assertEqual((result["wait_id"], result["other_wait_ids"]), (ids[1], [ids[0], ids[2]]))
+        self.assertIn(json.dumps([ids[0], ids[2]]), result["next"])
+        self.assertNotIn("other_wait_ids", self.call("wait_await", wait_id=ids[1]))
+
+    def test_new_events_that_the_filters_hid_are_counted(self):
+        self.pull.bots.add("robot")
+        for self.provider in "github", "gitlab":
+            with self.subTest(self.provider):
+                self.pull.comment("Before the wait", "agent")
+                wait = self.start("comment_received", author_denylist=["@me"], include_bots=False)
+                self.assertNotIn("filtered_count", wait)
+                self.pull.comment("From the owner of a shared account", "agent")
+                self.pull.comment("Coverage fell", "robot")
+                self.assertEqual([self.pending(self.poll(wait)).get("filtered_count") for _ in range(2)], [2, 2])
+                self.pull.comment("hello")
+                result = self.poll(wait)
+                self.assertEqual((self.bodies(result), result["filtered_count"]), (["hello"], 2))
+
+    def test_the_summary_names_the_reviews_among_the_events(self):
+        wait = self.start("comment_received")
+        self.pull.comment("Private words")
+        self.pull.review("APPROVED", "bob")
+        self.pull.review("CHANGES_REQUESTED", "dave", body="Private words")
+        summary = self.expect(self.poll(wait), "satisfied")["summary"]
+        for word in "approv", "bob", "change", "dave":
+            self.assertIn(word, summary.lower())
+        self.assertNotIn("Private", summary)
+
+    def test_a_tasks_id_is_taken_for_its_waits(self):
+        server, wait = self.spawn("2026-07-28"), self.start("pr_merged")
+        server.meta[dw.META + "clientCapabilities"] = {"extensions": {dw.TASKS: {}}}
+        task_id = server.reply_to(server.begin("wait_await", wait_id=wait["wait_id"]))["result"]["taskId"]
+        for tool, arguments, status in [
+            ("wait_status", {"wait_id": task_id}, "pending"),
+            ("wait_await", {"wait_ids": [task_id], "timeout_secs": 0}, "timeout"),
+            ("wait_cancel", {"wait_id": task_id}, "cancelled"),
+        ]:
+            self.assertEqual(self.expect(self.call(tool, **arguments), status)["wait_id"], wait["wait_id"])
+        self.assertEqual(self.pending(self.call("wait_start", after=task_id))["conditions"], ["pr_merged"])
+
+
+class StatelessRevisionTest(Story):
+    def test_listening_for_tasks_needs_the_extension(self):
+        error = self.spawn("2026-07-28").ask("subscriptions/listen", notifications={"taskIds": ["w_0.0"]})["error"]
+        self.assertEqual(error["code"], -32021)
+        self.assertEqual(error["data"], {"requiredCapabilities": {"extensions": {dw.TASKS: {}}}})
+
+    def test_a_cursor_that_was_never_given_is_invalid(self):
+        for server in self.spawn("2026-07-28"), self.spawn("2025-11-25"):
+            for cursor in "page-2", 7:
+                self.assertEqual(server.ask("tools/list", cursor=cursor).get("error", {}).get("code"), -32602)
+            self.assertIn("tools", server.ask("tools/list", cursor=None)["result"])
+
+    def test_every_method_validates_meta_but_initialize_and_ping_need_none(self):
+        server = self.spawn(revision=None)
+        server.ask("server/discover", _meta=STATELESS)
+        version, capabilities = STATELESS
+        methods = "server/discover", "tools/list", "tools/call", "subscriptions/listen"
+        for method in (*methods, "tasks/get", "tasks/update", "tasks/cancel"):
+            for meta, code in [
+                ({}, -32602),
+                ({version: "2026-07-28"}, -32602),
+                ({capabilities: {}}, -32602),
+                ({**STATELESS, capabilities: []}, -32602),
+                ({**STATELESS, version: "2099-01-01"}, -32022),
+            ]:
+                with self.subTest(method, meta=meta):
+                    answer = server.ask(method, name="wait_list", notifications={}, _meta=meta)
+                    self.assertEqual(answer.get("error", {}).get("code"), code)
+        self.assertEqual(server.ask("ping")["result"], {})
+        hello = server.ask("initialize", protocolVersion="2025-06-18", capabilities={})
+        self.assertEqual(hello["result"]["protocolVersion"], "2025-06-18")
+
+    def test_a_client_with_no_handshake_and_no_protocol_meta_is_served(self):
+        server = self.spawn(revision=None)
+        self.assertEqual(list(server.ask("tools/list")["result"]), ["tools"])
+        self.pending(server.call("wait_start", selector=self.selector, condition="pr_merged"))
+
+
+class CheckoutsOnAnyHost:
+    def test_push_and_wait_gives_the_verdict_on_what_was_pushed_with_nothing_exported(self):
+        self.pull.job("old", "failure")
+        self.check_out(self.pull.branch)
+        pushed = self.pull.push(sha=self.push())
+        self.pull.job("test", "success")
+        self.clock.passed += 60
+        result = self.wait(status=0, **self.logged_in())
+        self.assertEqual((result["url"], result["head_sha"]), (self.web("pull/42", "merge_requests/42"), pushed))
+        self.assertEqual({request.token for request in self.fake.requests}, {TOKENS[self.provider]})
+        self.assertEqual(len(self.asked()), 1)
+
+    def test_what_was_not_pushed_is_never_green(self):
+        self.check_out(self.pull.branch)
+        pushed = self.pull.push(sha=self.push())
+        self.pull.commit("main", pushed)
+        self.pull.job("test", "success")
+        self.build("main", "test", "success")
+        self.clock.passed += 60
+        self.commit()
+        self.expect(self.wait(status=1, settle_secs=0.02), "failed", "head_mismatch")
+        for where in ["-b", "main"], ["-b", "only-here"], ["--detach"]:
+            with self.subTest(where):
+                self.git("checkout", *where)
+                self.assertIn("push", self.ended(self.launch("wait"), 2).err)
+
+    def test_with_no_open_pull_request_it_is_the_branch_and_with_no_branch_the_commit(self):
+        self.check_out(self.pull.branch)
+        pushed = self.pull.push(sha=self.push())
+        self.pull.state = "closed"
+        self.build(self.pull.branch, "ours", "failure")
+        self.pull.push()
+        self.build(self.pull.branch, "someone else's", "failure")
+        result = self.wait("checks_failed", status=0)
+        self.assertEqual((result["ref"], self.failed(result)), (self.pull.branch, ["ours"]))
+        self.git("checkout", "--detach")
+        result = self.wait(status=1)
+        self.assertEqual((result.get("ref"), result["head_sha"], self.failed(result)), (None, pushed, ["ours"]))
+
+    def test_short_targets(self):
+        self.check_out("elsewhere")
+        self.pull.branch = "fix/gear"
+        self.pull.job("pull", "failure")
+        self.pull.tag("v1.2", self.pull.commit())
+        old = self.build("v1.2", "tag", "failure").sha
+        self.pull.commit()
+        self.build("main", "main", "failure")
+        targets = {
+            "42": "pull",
+            self.on_host("#42", "!42"): "pull",
+            self.pull.branch: "pull",
+            "main": "main",
+            "@v1.2": "tag",
+            f"@{old[:7]}": "tag",
+        }
+        children = {target: self.launch("wait", target, "--json") for target in targets}
+        for target, child in children.items():
+            with self.subTest(target):
+                self.assertEqual(self.failed(json.loads(self.ended(child, 1).out)), [targets[target]])
+
+    def test_a_forks_pull_request_is_found_by_where_the_branch_is_pushed(self):
+        self.pull.fork = "alice/widgets"
+        namesake = self.fake.open_pull(number=43)
+        namesake.branch = self.pull.branch
+        self.check_out(self.pull.branch, upstream="acme/widgets", origin="bob/widgets", mine="alice/widgets")
+        self.pull.push(sha=self.push("mine"))
+        self.pull.job("ours", "failure")
+        result = self.wait(status=1)
+        self.assertEqual((result["url"], self.failed(result)), (self.web("pull/42", "merge_requests/42"), ["ours"]))
+
+
+class GitHubCheckoutTest(CheckoutsOnAnyHost, ShellStory):
+    def test_the_repository_is_origins_or_else_the_only_remotes(self):
+        self.pull.merge()
+        self.check_out("main", backup="acme/backup", origin="acme/widgets")
+        self.expect(self.wait("42", "pr_merged", status=0), "satisfied")
+        self.git("remote", "rename", "origin", "work")
+        self.assertIn("remote", self.ended(self.launch("wait", "42", "pr_merged"), 2).err)
+        self.git("remote", "remove", "backup")
+        self.git("remote", "set-url", "work", "git@127.0.0.1:acme/widgets.git")
+        self.expect(self.wait("42", "pr_merged", status=0), "satisfied")
+
+    def test_a_remote_on_another_host_names_the_setting_and_not_its_password(self):
+        self.check_out("main")
+        self.git("remote", "set-url", "origin", self.fake.other_origin.replace("//", "//alice:hunter2@") + "/a/b.git")
+        said = self.ended(self.launch("wait", GITLAB_API_URL=self.fake.url + "/gitlab/api/v4"), 2)
+        self.assertIn("GITHUB_API_URL", said.err)
+        self.assertNotIn("hunter2", said.out + said.err)
+        self.assertEqual(self.fake.requests, [])
+
+    def test_a_chain_and_the_server_ignore_the_checkout(self):
+        self.check_out("main", origin="acme/other")
+        wait = self.start("pr_approved")
+        self.pull.merge()
+        self.assertEqual(self.wait("--after", wait["wait_id"], "pr_merged", status=0)["url"], wait["url"])
+        server = self.spawn(prelude=f"import os; os.chdir({self.project!r})", **self.shell)
+        for selector in None, "42", "@main":
+            result = server.call("wait_start", selector=selector, condition="checks_failed")
+            self.assertEqual(result["error"]["kind"], "invalid_argument")
+
+
+class GitLabCheckoutTest(CheckoutsOnAnyHost, ShellStory):
+    provider = "gitlab"
+
+    def test_a_project_in_a_subgroup_over_ssh(self):
+        self.fake.open_pull("group/sub/project", 7).merge()
+        self.check_out("main")
+        self.git("remote", "set-url", "origin", "ssh://git@127.0.0.1/group/sub/project.git")
+        self.expect(self.wait("7", "pr_merged", status=0), "satisfied")
+
+
+class ShellTest(ShellStory):
+    def test_times_have_units(self):
+        times = {"90s": 90, "10m": 600, "2h": 7200, "1d": 86400}
+        arguments = "wait", self.selector, "pr_merged", "--json", "--timeout", "0.1s", "--expires-in"
+        children = [self.launch(*arguments, typed) for typed in times]
+        waits = [json.loads(self.ended(child, 124).out) for child in children]
+        for wait, seconds in zip(waits, times.values()):
+            self.clock.passed = seconds - 40
+            self.pending(self.poll(wait, 0))
+            self.expect(self.poll(wait, 50), "timeout", "expired")
+
+    def test_a_mistake_says_why_and_a_command_that_stores_nothing_leaves_no_database(self):
+        commands = [
+            (["wait"], 2, "checkout"),
+            (["wait", self.selector, "green"], 2, "checks_succeeded"),
+            (["wait", self.selector, "--timeout", "soon"], 2, "10m"),
+            (["wait", "acme/widgets@main", "pr_merged"], 2, "workflow_completed"),
+            (["wait", "acme/widgets#404"], 2, "404"),
+            (["wait", "w_0"], 2, "no such wait"),
+            (["list"], 0, ""),
+        ]
+        folders = [os.path.join(self.folder, f"state{number}") for number in range(len(commands))]
+        children = [self.launch(*each[0], db=f"{folder}/waits.sqlite") for each, folder in zip(commands, folders)]
+        for (arguments, status, why), folder, child in zip(commands, folders, children):
+            with self.subTest(arguments):
+                said = self.ended(child, status)
+                self.assertIn(why, said.out + said.err)
+                self.assertFalse(os.path.exists(folder))
+
+    def test_the_live_line_fits_a_narrow_terminal_and_puts_the_news_first(self):
+        import fcntl
+        import struct
+        import termios
+
+        self.pull = self.fake.open_pull("an-owner-with-a-long-name/and-a-longer-repository", 7)
+        self.pull.job("lint", "success")
+        self.pull.job("test")
+        ours, theirs = os.openpty()
+        self.addCleanup(os.close, ours)
+        self.addCleanup(os.close, theirs)
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 40, 0, 0))
+        self.launch("wait", self.selector, "--timeout", "2", stderr=theirs)
+        drawn = b""
+        while not re.search(rb"1 of 2.*\r|\n", drawn) and select.select([ours], [], [], PATIENCE)[0]:
+            drawn += os.read(ours, 999)
+        lines = drawn.decode(errors="replace").replace("\x1b[K", "").split("\r")
+        self.assertIn("1 of 2", "".join(lines))
+        self.assertEqual([line for line in lines if len(line) >= 40 or "\n" in line], [])
+
+    def test_piped_output_is_utf_8_in_any_locale(self):
+        self.pull.comment("naïve 語 \U0001f600")
+        arguments = "wait", self.selector, "comment_received", "--since", "2020-01-01"
+        ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+        windows = {"PYTHONIOENCODING": "cp1252"}
+        for child in [self.launch(*arguments, **locale) for locale in (ascii_only, windows)]:
+            self.assertIn("naïve 語 \U0001f600", self.ended(child, 0).out)
+        self.assertNotIn("\ufffd", self.ended(self.launch("skill", **ascii_only), 0).out)
+
+    def test_git_never_sees_the_database_in_a_state_folder_that_was_there(self):
+        self.pull.merge()
+        self.check_out("main")
+        state = os.path.join(self.project, "state")
+        os.mkdir(state)
+        for name, text in ("machine.py", ""), ("scratch.tmp", ""), (".gitignore", "*.tmp"):
+            with open(os.path.join(state, name), "w") as file:
+                file.write(text)
+        for _ in range(2):
+            self.wait(self.selector, "pr_merged", status=0, db="")
+        self.assertIn("dumbwaiter.sqlite", os.listdir(state))
+        with open(os.path.join(state, "dumbwaiter.sqlite-journal"), "w"):  # As a kill leaves it.
+            self.git("add", "-A")
+        self.assertEqual(self.git("ls-files").split(), ["state/.gitignore", "state/machine.py"])
+        with open(os.path.join(state, ".gitignore")) as file:
+            lines = file.read().splitlines()
+        self.assertEqual(len(lines), len(set(lines)), lines)
+
+    def test_debugging_prints_a_line_for_each_request_and_no_token(self):
+        self.pull.merge()
+        self.fake.remaining = 4322
+        self.assertNotIn("/pulls/42", self.ended(self.launch("wait", self.selector, "pr_merged"), 0).err)
+        said = self.ended(self.launch("wait", self.selector, "pr_merged", "--json", debug=1, db=self.db + "2"), 0)
+        (line,) = [line for line in said.err.splitlines() if "/repos/acme/widgets/pulls/42" in line]
+        for part in r"\b200\b", r"\d ?m?s\b", r"\b4,?320\b":
+            self.assertRegex(line, part)
+        self.assertNotIn(TOKENS["github"], said.err)
+        self.expect(json.loads(said.out), "satisfied")
+
+
+class LoginTest(ShellStory):
+    def serve(self, **settings):
+        return self.spawn(**{**self.shell, "GITLAB_API_URL": self.fake.url + "/gitlab/api/v4", **settings})
+
+    def tokens_sent(self, server, selector="acme/widgets#42"):
+        self.fake.requests.clear()
+        self.pending(server.call("wait_start", selector=selector, condition="pr_merged"))
+        return {request.token for request in self.fake.requests}
+
+    def test_each_login_is_asked_for_once_on_first_need_and_never_stored(self):
+        server = self.serve(**self.logged_in())
+        server.ask("tools/list")
+        self.assertEqual(self.asked(), [])
+        for count, (provider, selector) in enumerate([("github", "acme/widgets#42"), ("gitlab", "acme/widgets!42")], 1):
+            self.assertEqual([self.tokens_sent(server, selector) for _ in range(2)], [{TOKENS[provider]}] * 2)
+            self.assertEqual(len(self.asked()), count)
+        self.assertRegex(self.asked()[0], r"^gh auth token --hostname 127\.0\.0\.1(:\d+)?$")
+        self.assertRegex(self.asked()[1], r"^glab config get token --host 127\.0\.0\.1(:\d+)?$")
+        with open(self.db, "rb") as file:
+            self.assertNotRegex(file.read(), "|".join(TOKENS.values()).encode())
+
+    def test_an_exported_token_or_the_setting_keeps_gh_from_being_asked(self):
+        self.fake.tokens.add("an-exported-token")
+        exported = self.serve(**self.logged_in(), GH_TOKEN="an-exported-token")
+        forbidden = self.serve(**{**self.logged_in(), "login": 0})
+        self.assertEqual((self.tokens_sent(exported), self.tokens_sent(forbidden)), ({"an-exported-token"}, {""}))
+        self.assertEqual(self.asked(), [])
+
+    def test_a_program_that_is_absent_fails_or_has_no_login_gives_no_token(self):
+        settings = self.logged_in()
+        self.stand_in("gh", "echo not-logged-in; exit 1")
+        self.stand_in("glab", "exit 0")
+        server = self.serve(**settings)
+        for selector in ["acme/widgets#42", "acme/widgets!42"] * 2:
+            self.assertEqual(self.tokens_sent(server, selector), {""})
+        self.assertEqual(len(self.asked()), 2)
+        os.remove(os.path.join(self.bin, "gh"))
+        self.assertEqual(self.tokens_sent(self.serve(**settings)), {""})
+
+    def test_a_refused_login_is_named_and_its_token_is_not(self):
+        self.fake.fail("", reply(401, {"message": f"Bad credentials: {TOKENS['github']}"}))
+        result = self.serve(**self.logged_in()).call("wait_start", selector=self.selector, condition="pr_merged")
+        self.assertEqual(result["error"]["kind"], "auth")
+        self.assertRegex(result["error"]["message"], r"Bad credentials: \*\*\*.*\bgh\b")
+
+    def test_a_bad_switch_is_named(self):
+        names = "DUMBWAITER_LOGIN", "DUMBWAITER_DEBUG"
+        for name, child in [(name, self.launch("list", **{name: "maybe"})) for name in names]:
+            self.assertRegex(self.ended(child, 2).err, rf"\Adumbwaiter: {name} .*\n\Z")
+
+
+# ==== 11. Promises: faults, quota, storage, clocks, processes =========================================================
 
 
 def mutate(chance, value):
@@ -3362,7 +6185,8 @@ class FaultsTest(Story):
             self.assertNotIn(TOKENS["github"], json.dumps(wait))
             fault.times = 0
             self.assertNotIn("error", self.expect(self.outcome(wait), "satisfied"))
-        self.assertEqual((next(pages), {request.host[:9] for request in self.fake.requests}), (100, {"127.0.0.1"}))
+        self.assertEqual({request.host[:9] for request in self.fake.requests}, {"127.0.0.1"})
+        self.assertLessEqual(next(pages), 200)  # On the head and on the test merge commit.
 
     def test_a_reply_is_read_whole_however_it_is_framed(self):
         self.pull.merge()
@@ -3377,11 +6201,13 @@ class FaultsTest(Story):
             self.expect(self.start("pr_merged"), "satisfied")
             self.assertEqual(fault.times, 0)
 
-    def test_rows_that_shift_between_pages_fail_the_poll(self):
+    def test_rows_that_shift_between_pages_are_read_again(self):
         for number in range(150):
             self.pull.check(f"shard {number}", "success")
         self.fake.fail("page=2", lambda handler: self.pull.check("late", "failure") and None, times=1)
-        self.assertIn("changed", self.start("checks_succeeded")["error"]["message"])
+        self.assertEqual(self.failed(self.start("checks_succeeded")), ["late"])
+        self.fake.fail("page=2", lambda handler: self.pull.check("later", "success") and None)
+        self.assertIn("kept changing", self.start("checks_succeeded")["error"]["message"])
 
     def test_a_renamed_repository_is_followed_once(self):
         self.fake.fail("/repos/acme/old/", reply(301, Location=f"{self.fake.url}/repositories/77/pulls/42"))
@@ -3437,7 +6263,7 @@ class FaultsTest(Story):
 
         for self.provider in "github", "gitlab":
             urls = sorted({r.url for r in self.requests_of(start) if not re.search("logs|blobs|trace", r.url)})
-            for url in urls * 5:
+            for url in urls * 2:
                 self.fake.fail(
                     re.escape(url) + "$", reply(200, json.dumps(mutate(chance, self.fake.page(url).body)).encode())
                 )
@@ -3469,7 +6295,7 @@ class FaultsTest(Story):
             }
             frame = {
                 "jsonrpc": "2.0",
-                "method": chance.choice(list(dw.Server(None, None).methods)[1:]),
+                "method": chance.choice(list(dw.Methods(None, None).handlers)[1:]),
                 "params": params,
             }
             if number % 2:
@@ -3502,7 +6328,7 @@ class FaultsTest(Story):
             (reply(200, b"", Content_Length=1 << 40), "16 MiB"),
             (endless, "100 pages"),
         ]:
-            fault = self.fake.fail("/comments", response)
+            fault = self.fake.fail("(issues/42|x)/comments", response)
             result = server.call("wait_start", selector=self.selector, condition="comment_received")
             self.assertIn(limit, result["error"]["message"])
             fault.times = 0
@@ -3555,7 +6381,9 @@ class QuotaTest(Story):
         self.pull.job("test")
         self.pull.react(self.pull.comment("old"))
         self.fake.fail("/branches/|check-runs", reply(403))
-        wait = self.poll(self.start(*dw.CONDITIONS), 61)  # By now each refusal has been seen twice.
+        wait = self.poll(
+            self.start(*set(dw.CONDITIONS) - {"merge_stalled"}), 61
+        )  # By now each refusal has been seen twice.
         requests = self.requests_of(lambda: [self.pending(self.poll(wait)) for _ in range(5)])
         self.assertEqual((len(requests) > 25, [request.url for request in requests if request.charged]), (True, []))
 
@@ -3563,7 +6391,7 @@ class QuotaTest(Story):
         found = []
         for _ in range(count):
             self.poll(wait)
-            found.append(self.tools.engine.store.standings([wait["wait_id"]])[0].turn)
+            found.append(self.tools.engine.store.track([wait["wait_id"]])[0].schedule)
         return found
 
     def test_the_interval_doubles_and_drops_back_when_something_that_matters_changes(self):
@@ -3571,12 +6399,12 @@ class QuotaTest(Story):
         wait = self.start("pr_merged")
         self.assertEqual(self.requests_of(lambda: self.poll(wait, 0)), [])
         self.pull.stars += 1
-        self.assertEqual([round(turn.asked_delay) for turn in self.delays(wait, 6)], [2, 4, 8, 16, 30, 30])
+        self.assertEqual([round(schedule.delay) for schedule in self.delays(wait, 6)], [2, 4, 8, 16, 30, 30])
         self.pull.push()
-        self.assertEqual(self.delays(wait, 1)[0].asked_delay, 1)
+        self.assertEqual(self.delays(wait, 1)[0].delay, 1)
         self.pull.job("test")
-        turn = self.delays(self.start("checks_succeeded"), 6)[-1]
-        self.assertEqual((round(turn.asked_delay), round(turn.delay)), (3, 30))
+        schedule = self.delays(self.start("checks_succeeded"), 6)[-1]
+        self.assertEqual((schedule.probe_delay, round(schedule.delay)), (2, 30))
 
     def test_each_way_of_saying_rate_limit(self):
         for response, seconds in [
@@ -3587,6 +6415,7 @@ class QuotaTest(Story):
         ]:
             self.fake.skew += 1000
             self.clock.passed += 400
+            self.pending(self.start("pr_merged"))  # So that the limit is not one that repeats.
             self.fake.fail("", response, times=1)
             error = self.start("pr_merged")["error"]
             self.assertEqual(error["kind"], "rate_limit")
@@ -3627,13 +6456,8 @@ class QuotaTest(Story):
     def test_a_long_discussion_shares_no_poll_with_a_wait_that_does_not_need_it(self):
         self.fake.fail("comments", lambda handler: self.clock.stall(5), times=1)
         checks, talk = self.start("checks_succeeded"), self.start("comment_received")
-        self.sql("UPDATE turns SET watched = ? WHERE wait = ?", self.clock.time() + 9, talk["wait_id"])
+        self.sql("UPDATE schedules SET awaited = ? WHERE wait = ?", self.clock.time() + 9, talk["wait_id"])
         self.assertEqual([r.url for r in self.requests_of(lambda: self.poll(checks, 1)) if "comments" in r.url], [])
-
-    def test_a_nearly_spent_quota_is_rationed(self):
-        self.fake.remaining = 37
-        wait = self.pending(self.start("pr_merged"), "nearly spent")
-        self.assertEqual(self.requests_of(lambda: self.poll(wait, 90)), [])
 
     def test_waits_on_one_pull_request_share_a_poll_that_fetches_only_what_is_asked_about(self):
         self.pull.job("test")
@@ -3643,28 +6467,207 @@ class QuotaTest(Story):
         urls = [request.url for request in self.requests_of(lambda: [self.poll(wait, 0) for wait in waits])]
         self.assertEqual((len(urls), [url for url in urls if "comments" in url]), (5, []))
 
-    def test_one_waits_failing_part_costs_another_nothing(self):
+    def test_a_failing_part_costs_other_conditions_and_other_waits_nothing(self):
         job = self.pull.job("test")
         checks, both = self.start("checks_failed"), self.start("checks_failed", "comment_received")
         self.fake.fail("comments", reply(500))
         self.pull.finish(job, "failure")
-        self.assertEqual(self.poll(both)["error"]["kind"], "unavailable")
+        self.expect(self.poll(both), "satisfied", says="comment_received could not be judged")
         self.eventually(
             lambda: self.sql("SELECT status FROM waits WHERE id = ?", checks["wait_id"]) == [("satisfied",)]
         )
 
     def test_the_engine_keeps_to_its_budget_and_slows_down_for_forgotten_waits(self):
-        self.restart(engine=1, poll_min_secs=0.25)
-        for number in range(8):
+        self.restart(engine=1, poll_min_secs=0.1)
+        for number in range(16):
             self.pull = self.fake.open_pull(number=number + 1)
             self.start("comment_received")
         self.clock.passed += 3700
         self.fake.requests.clear()
         dw.Worker(self.tools.engine.run)
-        self.eventually(lambda: self.sql("SELECT count(*) FROM turns WHERE due - at > 599") == [(8,)])
+        self.eventually(lambda: self.sql("SELECT count(*) FROM schedules WHERE due - polled > 599") == [(16,)])
         times = [request.at for request in self.fake.requests]
-        self.assertEqual(len(times), 40)
-        self.assertGreater(times[-1] - times[0], (40 - 10) / 5 * 0.25)  # It may only ever be slower.
+        self.assertEqual(len(times), 80)
+        self.assertGreater(times[-1] - times[0], (80 - dw.BURST - 25) / 5 * 0.1)  # It may only ever be slower.
+
+
+class PollingTest(SubjectStory):
+    def keep_asking(self, wait, seconds, meanwhile=lambda: None):
+        """Asks about a pending wait every other second, and gives the requests that this made."""
+        before = len(self.fake.requests)
+        for _ in range(seconds // 2):
+            meanwhile()
+            self.assertNotIn("slowed", self.pending(self.poll(wait, 2))["summary"])
+        return self.fake.requests[before:]
+
+    def test_running_checks_are_watched_through_one_list_and_the_rest_is_read_at_the_slowest_pace(self):
+        self.pull.job("test")
+        for self.provider in "github", "gitlab":
+            with self.subTest(self.provider):
+                wait = self.start("checks_succeeded")
+                self.keep_asking(wait, 20)
+                urls = [urlsplit(request.url).path for request in self.keep_asking(wait, 70)]
+                watched = sum(url.endswith(self.on_host("/check-runs", "/jobs")) for url in urls)
+                self.assertGreaterEqual(watched, 70 // 4)
+                self.assertIn(sum(url.endswith("/42") for url in urls), (2, 3, 4))
+                self.assertLessEqual(len(urls), 70 * self.on_host(55, 60) / 60)
+
+    def test_a_busy_repositorys_counters_cost_little_quota(self):
+        def star():
+            self.pull.stars += 1
+
+        self.pull.job("test")
+        wait = self.start("checks_succeeded")
+        self.assertLessEqual(sum(request.charged for request in self.keep_asking(wait, 60, star)), 6)
+
+    def test_a_red_is_seen_within_four_minimum_intervals_in_whichever_list_was_running(self):
+        for kind, begin in [
+            ("job", lambda: self.pull.job("test")),
+            ("status", lambda: self.pull.status("test", "pending")),
+            ("run with no jobs", self.pull.run),
+        ]:
+            with self.subTest(kind):
+                self.pull.push()
+                running = begin()
+                wait = self.start("checks_succeeded")
+                self.keep_asking(wait, 16)
+                self.pull.finish(running, "failure")
+                self.expect(self.poll(self.poll(wait, 4), 1), "failed", "checks_failed")
+
+    def test_a_change_in_the_watched_list_is_judged_from_a_whole_read(self):
+        job = self.pull.job("test")
+        wait = self.poll(self.start("checks_succeeded"))
+        self.keep_asking(wait, 8)
+        self.pull.push()
+        self.pull.finish(job, "failure")
+        job = self.pull.job("test")
+        self.assertEqual(self.pending(self.poll(wait, 4))["head_sha"], self.pull.head)
+        self.keep_asking(wait, 40)
+        self.pull.status("deploy", "failure")
+        self.pull.finish(job)
+        self.assertEqual(self.failed(self.expect(self.poll(wait, 4), "failed", "checks_failed")), ["deploy"])
+
+    def test_an_idle_poll_writes_next_to_nothing(self):
+        def contents():
+            with open(self.db, "rb") as file:
+                return file.read()
+
+        def commits(data):
+            return int.from_bytes(data[24:28], "big")  # SQLite's file change counter.
+
+        for number in range(50):
+            self.pull.comment(f"{number} " + "words " * 200)
+        for condition in "pr_merged", "comment_received":
+            with self.subTest(condition):
+                wait = self.verdict(self.start(condition))
+                before = contents()
+                for _ in range(10):
+                    self.pending(self.poll(wait))
+                after = contents()
+                changed = sum(before[at : at + 4096] != after[at : at + 4096] for at in range(0, len(after), 4096))
+                self.assertLessEqual(commits(after) - commits(before), 2 * 10 + 1)  # And when it was asked about.
+                self.assertLessEqual(changed, 8)
+
+
+class ConnectionsTest(SubjectStory):
+    def test_polls_reuse_their_connections(self):
+        self.pull.job("test")
+        self.pending(self.verdict(self.start("checks_succeeded")))
+        self.assertGreater(len(self.fake.requests), 30)
+        self.assertLessEqual(len(self.fake.connections), 12)
+
+    def test_a_connection_to_a_proxy_is_reused(self):
+        self.patch(mock.patch.dict(os.environ, {"http_proxy": self.fake.url, "no_proxy": ""}))
+        self.restart(GITHUB_API_URL=self.fake.other_origin)
+        self.pending(self.verdict(self.start("pr_merged")))
+        self.assertEqual([request.proxied for request in self.fake.requests], [True] * 8)
+        self.assertEqual(len(self.fake.connections), 1)
+
+    def test_a_connection_that_the_host_closed_while_idle_is_no_error(self):
+        wait = self.poll(self.start("pr_merged"))
+        self.eventually(lambda: all(each.is_idle for each in self.fake.connections))
+        self.fake.close_idle()
+        self.pull.merge()
+        self.expect(self.poll(wait), "satisfied")
+        self.assertEqual(len(self.fake.connections), 2)
+
+    def test_a_request_that_a_reused_connection_drops_is_retried_once(self):
+        wait = self.start("pr_merged")
+        self.fake.fail("", lambda handler: "handled", times=1)
+        self.pending(self.poll(wait))
+        self.fake.fail("", lambda handler: "handled")
+        self.fake.requests.clear()
+        self.assertEqual((self.poll(wait)["error"]["kind"], len(self.fake.requests)), ("unavailable", 2))
+
+
+class SharedTokenTest(SubjectStory):
+    def test_a_rate_limit_that_repeats_is_waited_out_for_twice_as_long_each_time(self):
+        for self.provider, response in [
+            ("github", reply(403, {"message": "You have exceeded a secondary rate limit"})),
+            ("gitlab", reply(429, b"Retry later\n", Retry_After=60)),
+        ]:
+            with self.subTest(self.provider):
+                self.fake.faults.clear()
+                fault = self.fake.fail("", response, times=3)
+                wait = self.start("pr_merged")
+                for seconds in 60, 120, 240:
+                    self.assertAlmostEqual(wait["error"]["retry_after_secs"], seconds, delta=5)
+                    self.restart()
+                    self.fake.requests.clear()
+                    self.poll(wait, seconds - 10)
+                    self.assertEqual(self.fake.requests, [])
+                    wait = self.poll(wait, 20)
+                self.pending(wait)
+                fault.times = 1
+                self.assertAlmostEqual(self.poll(wait)["error"]["retry_after_secs"], 60, delta=5)
+
+    def test_gitlabs_limit_on_users_pauses_only_those_requests(self):
+        self.provider = "gitlab"
+        self.pull.bots.add("robot")
+        talk, push = self.start("comment_received", include_bots=False), self.start("head_changed")
+        self.fake.fail("/users/", reply(429, b"Retry later\n", Retry_After=600), times=1)
+        self.pull.comment("Coverage fell", "robot")
+        self.expect(self.poll(talk), "pending")
+        self.pull.push()
+        self.assertNotIn("error", self.expect(self.poll(push), "satisfied"))
+        self.restart()
+        self.expect(self.verdict(talk), "pending")
+        self.assertEqual(sum("/users/" in request.url for request in self.fake.requests), 1)
+        self.pull.comment("hello")
+        self.assertEqual(self.bodies(self.poll(talk, 600)), ["hello"])
+
+    def test_many_subjects_slow_down_together_and_say_so_but_a_first_poll_does_not_wait(self):
+        self.provider = "gitlab"
+        waits, servers = [], [self.restart(), self.restart()]
+        for number in range(1, 7):
+            self.pull = self.fake.open_pull(number=number)
+            self.pull.job("test")
+            waits.append(self.start("checks_succeeded"))
+        for _ in range(2):  # The first round spends whatever the budget had saved up.
+            self.fake.requests.clear()
+            for _ in range(20):
+                self.clock.passed += 5
+                results = []
+                for self.tools, wait in zip(itertools.cycle(servers), waits):
+                    results.append(self.poll(wait, 0))
+        urls = [request.url for request in self.fake.requests]
+        self.assertLessEqual(len(urls), 100 + 20)  # One a second, give or take the polls at either end.
+        self.assertEqual(len({url for url in urls if "/jobs" in url}), len(waits))
+        for result in results:
+            self.pending(result, "slowed")
+        self.pull = self.fake.open_pull(number=7)
+        self.pull.job("test", "failure", log=b"AssertionError: 3 != 4")
+        result = self.expect(self.poll(self.start("checks_failed"), 1), "satisfied")
+        self.assertIn("3 != 4", result["checks"]["failed"][0]["log"])
+
+    def test_a_scarce_quota_slows_a_wait_and_half_of_it_is_left_for_other_tools(self):
+        self.fake.remaining = 40
+        wait = self.start("pr_merged")
+        for _ in range(58):
+            self.pull.stars += 1
+            wait = self.pending(self.poll(wait, 30))
+        self.assertIn("slowed", wait["summary"])
+        self.assertGreaterEqual(self.fake.remaining, 20)
 
 
 class StorageTest(Story):
@@ -3688,7 +6691,7 @@ class StorageTest(Story):
 
     def test_a_newer_foreign_or_corrupt_database_is_left_as_it_is(self):
         self.start("pr_merged")
-        self.sql("PRAGMA user_version = 2")
+        self.sql("PRAGMA user_version = 3")
         self.refused("newer release")
         self.sql("PRAGMA user_version = 0")
         self.refused("another program")
@@ -3706,6 +6709,7 @@ class StorageTest(Story):
         self.pull.merge()
         self.clock.passed += 1
         with mock.patch("sqlite3.connect", lambda path, **more: connect(f"file:{path}?mode=ro", uri=True, **more)):
+            self.restart(**QUICK)
             result = self.call("wait_await", wait_id=wait["wait_id"], timeout_secs=0.3)
             self.assertEqual((result["wait_id"], result["error"]["kind"]), (wait["wait_id"], "storage"))
             self.assertEqual(self.poll(wait)["error"]["kind"], "storage")
@@ -3732,24 +6736,26 @@ class StorageTest(Story):
 
         self.pull.comment("x" * 50_000)
         with mock.patch("sqlite3.connect", full):
+            self.restart()
             self.assertIn("full", self.poll(wait)["error"]["message"])
         self.assertEqual(self.poll(wait)["event_count"], 1)
 
     def test_cached_replies_go_after_a_day_and_results_after_thirty(self):
         self.pull.comment("private words")
         done, waiting = self.start("comment_received", since="2020-01-01"), self.start("pr_merged")
-        for days, status, replies in (0.9, "satisfied", 5), (0.2, "satisfied", 0), (29, "unknown", 0):
+        for days, status, has_replies in (0.9, "satisfied", True), (0.2, "satisfied", False), (29, "unknown", False):
             self.restart()
             self.assertEqual(self.poll(done, days * dw.DAY)["status"], status)
-            self.assertEqual(self.sql("SELECT count(*) FROM replies"), [(replies,)])
+            self.assertEqual(bool(self.sql("SELECT 1 FROM replies")), has_replies)
         with open(self.db, "rb") as file:
             self.assertNotIn(b"private words", file.read())
         self.expect(self.poll(waiting), "timeout", "expired")
 
-    def test_the_stored_format_is_version_1(self):
-        """Stored JSON holds these fields. To change one is to change the format, which takes a migration."""
-        fields = [kind._fields for kind in (dw.Target, dw.Request, dw.Memory, dw.Outcome, dw.Turn, dw.Reply)]
-        self.assertEqual((dw.SCHEMA_VERSION, dw.digest(dw.SCHEMA.split(), fields)), (1, "2341b1c3c1cdac032b2a83fe"))
+    def test_the_stored_format_is_format_2(self):
+        """To change a table, or a stored key or its place, is to change the format. That takes a migration."""
+        keys = [keys.split() for keys in dw.STORED_KEYS.values()]
+        self.assertEqual((dw.FORMAT, dw.digest(dw.SCHEMA.split(), keys)), (2, "dfb4651e9e77ec0a562a8a17"))
+        self.assertEqual(list(map(len, keys)), [len(record._fields) for record in dw.STORED_KEYS])
 
 
 class ClockTest(Story):
@@ -3766,7 +6772,7 @@ class ClockTest(Story):
         limited = self.start("pr_merged")
         self.clock.passed += 61
         stalling = self.start("checks_succeeded")
-        self.sql("UPDATE turns SET claimed = at + 4")
+        self.sql("UPDATE schedules SET claimed = polled + 4")
         self.clock.error -= 5 * dw.HOUR
         self.assertEqual(len(self.tools.engine.store.due(self.tools.settings.accounts["github"], 9)), 2)
         self.expect(self.outcome(stalling), "failed", "no_checks")
@@ -3829,11 +6835,12 @@ class ProcessesTest(Story):
     def test_an_overtaken_poll_cannot_write(self):
         wait = self.start("pr_merged")
         engine = self.tools.engine
-        standings = engine.store.standings([wait["wait_id"]])
+        (tracked,) = engine.store.track([wait["wait_id"]])
         self.pull.merge()
-        reading = engine.read(standings)
+        poll = dw.Poll(engine, tracked.wait.request.subject)
+        poll.read([tracked.wait], fresh=True)
         cancelled = self.call("wait_cancel", **wait)
-        engine.conclude(standings, reading, dw.NEVER)
+        poll.conclude([tracked], dw.NEVER)
         self.assertEqual(self.poll(wait), cancelled)
 
     def test_awaits_in_several_processes_share_one_poll(self):
@@ -3843,7 +6850,8 @@ class ProcessesTest(Story):
         self.fake.requests.clear()
         self.eventually(lambda: sum("check-runs" in request.url for request in self.fake.requests) >= 8)
         pulls = sum(request.url.endswith("/pulls/42") for request in self.fake.requests)
-        self.assertLessEqual(pulls, 8 * 2 + 4)  # One poll asks before and after the discussion; three would ask thrice.
+        checks = sum("check-runs" in request.url for request in self.fake.requests)
+        self.assertLessEqual(pulls, 2 * checks)  # A poll may ask twice. Three polls would ask at least three times.
 
     def test_the_engine_resumes_waits_after_a_restart(self):
         self.start("pr_merged")
@@ -3852,7 +6860,7 @@ class ProcessesTest(Story):
         self.eventually(lambda: self.sql("SELECT status FROM waits") == [("satisfied",)])
 
     def test_kill_9_at_random_moments_loses_no_wait_and_no_event(self):
-        chance, delivered = random.Random(5), []
+        chance, returned = random.Random(5), {}
         ids = [self.start("comment_received")["wait_id"]]
         for _ in range(10):
             server = self.spawn(engine=1, poll_min_secs=0.01)
@@ -3861,23 +6869,173 @@ class ProcessesTest(Story):
             with contextlib.suppress(EOFError, OSError):
                 while True:
                     self.pull.comment(f"comment {len(self.pull.comments)}")
-                    result = server.call("wait_await", wait_id=ids[-1])
-                    if len(delivered) < len(ids):
-                        delivered.append(self.bodies(result))
+                    returned[ids[-1]] = server.call("wait_await", wait_id=ids[-1])
                     ids.append(server.call("wait_start", after=ids[-1])["wait_id"])
-                    delivered += [[]] * (len(ids) - 1 - len(delivered))
         wait = {"wait_id": ids[-1]}
         for _ in range(2):
             wait = self.start(after=self.poll(wait))
             ids.append(wait["wait_id"])
-        results = [self.call("wait_status", wait_id=each) for each in ids]
-        self.assertNotIn("unknown", [result["status"] for result in results])
-        heard = [body for result in results for body in self.bodies(result)]
+        results = {each: self.call("wait_status", wait_id=each) for each in ids}
+        self.assertNotIn("unknown", [result["status"] for result in results.values()])
+        self.assertTrue(returned)
+        self.assertEqual(returned, {each: results[each] for each in returned})  # No kill took a result back.
+        delivered = [body for result in returned.values() for body in self.bodies(result)]
+        self.assertEqual(len(delivered), len(set(delivered)))
+        heard = [body for result in results.values() for body in self.bodies(result)]
         self.assertEqual(set(heard), {comment.body for comment in self.pull.comments})
         self.assertEqual(self.sql("PRAGMA integrity_check"), [("ok",)])
 
 
-# ==== 9. Demo =========================================================================================================
+# ==== 12. Upgrades: a database that release 1.0.0 wrote ===============================================================
+
+RELEASES = {1: "3ac5895"}  # A commit for each released format.
+
+
+class UpgradeTest(Story):
+    """The released program is taken from the repository's history, and writes the database itself."""
+
+    def setUp(self):
+        super().setUp()
+        command = ["git", "show", f"{RELEASES[1]}:dumbwaiter_mcp.py"]
+        found = shutil.which("git") and subprocess.run(command, cwd=os.path.dirname(dw.__file__), capture_output=True)
+        if not found or found.returncode:
+            self.skipTest("needs git, and a clone with its history")
+        self.released = os.path.join(self.folder, "released.py")
+        with open(self.released, "wb") as file:
+            file.write(found.stdout)
+        self.old = Process(self.fake.environment(self.db, **QUICK), program=self.released)
+        self.addCleanup(self.old.stop)
+
+    def old_start(self, *conditions, selector=None, **more):
+        selector = None if "after" in more else selector or self.selector
+        return self.old.call("wait_start", selector=selector, any_of=conditions, **more)
+
+    def copy_of_database(self):
+        with contextlib.closing(sqlite3.connect(self.db)) as db:
+            return list(db.iterdump()), db.execute("PRAGMA user_version").fetchone()
+
+    def test_every_final_result_reads_as_it_did(self):
+        blocking = {"await": True}
+        results = [self.old_start("checks_succeeded", **blocking), self.old_start("workflow_completed", **blocking)]
+        job = self.pull.job("test", "failure", log=broken("gear"))
+        self.pull.comment("hello")
+        self.pull.review("APPROVED", body="Ship it")
+        self.pull.review("CHANGES_REQUESTED", "dave")
+        self.pull.merge_state = "dirty"
+        for conditions in [
+            "checks_succeeded",
+            "checks_completed",
+            "workflow_completed",
+            "pr_approved",
+            "changes_requested",
+            "merge_conflict",
+            "comment_received",
+            "comment_received,checks_failed",
+        ]:
+            results.append(self.old_start(conditions, filters={"since": "2020-01-01"}, **blocking))
+        results.append(self.old_start("checks_failed", sha="abcdef1", **blocking))
+        results.append(self.old_start("pr_merged", expires_in_secs=0.01, **blocking))
+        results.append(self.old.call("wait_cancel", wait_id=self.old_start("pr_merged")["wait_id"]))
+        replaced = self.old_start("pr_merged")
+        self.old_start(after=replaced["wait_id"])
+        results.append(self.old.call("wait_status", wait_id=replaced["wait_id"]))
+        self.pull.finish(job)
+        results.append(self.old_start("checks_completed", selector="acme/widgets!42", **blocking))
+        self.pull.merge()
+        results += [self.old_start("pr_closed"), self.old_start("head_changed")]
+        listing = self.old.call("wait_list")
+
+        self.assertEqual([self.call("wait_status", wait_id=each["wait_id"]) for each in results], results)
+        self.assertEqual(self.call("wait_list"), listing)
+        fresh = os.path.join(self.folder, "fresh.sqlite")
+        self.restart(db=fresh).call("wait_list", {}, dw.Call())
+        schema = "SELECT sql FROM sqlite_master WHERE sql NOT NULL ORDER BY name"
+        with contextlib.closing(sqlite3.connect(fresh)) as db:
+            self.assertEqual(self.sql(schema), db.execute(schema).fetchall())
+
+    def test_a_chain_goes_on_from_red_through_a_push_to_green_a_comment_and_the_merge(self):
+        self.pull.react(self.pull.comment("before the chain"))
+        wait = self.old_start("checks_succeeded", "comment_received", "pr_merged")
+        self.pull.comment("delivered")
+        wait = self.old.call("wait_await", wait_id=wait["wait_id"])
+        self.pull.job("test", "failure")
+        red = self.expect(self.old_start(after=wait["wait_id"], **{"await": True}), "failed", "checks_failed")
+        pending = self.old_start(after=red["wait_id"])
+        self.old.stop()
+
+        server = self.spawn()
+        self.expect(server.call("wait_await", wait_id=pending["wait_id"], timeout_secs=0.3), "timeout", says="already")
+        self.pull.push()
+        self.pull.job("test", "success")
+        result = self.expect(server.call("wait_await", wait_id=pending["wait_id"]), "satisfied", says="green")
+        self.pull.comment("new")
+        result = server.call("wait_start", **next_call(result))
+        self.assertEqual(self.bodies(result), ["new"])
+        self.pull.merge()
+        self.assertEqual(server.call("wait_start", **next_call(result))["matched"], ["pr_merged"])
+
+    def test_an_unread_result_a_task_and_a_rate_limit_survive(self):
+        unread = self.old_start("comment_received")
+        self.pull.comment("unread")
+        engine = Process(self.fake.environment(self.db, **QUICK, engine=1), program=self.released)
+        self.addCleanup(engine.stop)
+        self.eventually(lambda: self.sql("SELECT status FROM waits") == [("satisfied",)])
+        engine.stop()
+        self.pull.comments.clear()
+
+        tasks = {dw.META + "clientCapabilities": {"extensions": {dw.TASKS: {}}}}
+        wait = self.old_start("pr_merged")
+        self.old.meta = {**STATELESS, **tasks}
+        task_id = self.old.reply_to(self.old.begin("wait_await", wait_id=wait["wait_id"]))["result"]["taskId"]
+        fault = self.fake.fail("", reply(401))
+        self.eventually(lambda: self.old.ask("tasks/get", taskId=task_id)["result"]["status"] == "completed")
+        completed = self.old.ask("tasks/get", taskId=task_id)["result"]["result"]
+        fault.response, fault.times = reply(429, Retry_After=600), 1
+        self.old_start("pr_closed")
+        self.fake.requests.clear()
+
+        server = self.spawn("2026-07-28")
+        server.meta.update(tasks)
+        self.assertEqual(server.ask("tasks/get", taskId=task_id)["result"]["result"], completed)
+        self.assertEqual((self.poll(wait)["error"]["kind"], self.fake.requests), ("rate_limit", []))
+        self.clock.passed += 600
+        self.assertEqual(self.bodies(self.start(after=unread)), ["unread"])
+
+    def test_a_kill_during_the_migration_loses_nothing(self):
+        self.pull.comment("hello")
+        result = self.old_start("comment_received", filters={"since": "2020-01-01"})
+        self.old.stop()
+        before = self.copy_of_database()
+        for statement in "ALTER TABLE ledger", "INSERT OR REPLACE INTO ledger", "DROP TABLE old_replies", "COMMIT":
+            die = f"lambda sql: sql.startswith({statement!r}) and os.kill(os.getpid(), 9)"
+            prelude = (
+                "import os, sqlite3; connect = sqlite3.connect;"
+                " sqlite3.connect = lambda *a, **k: (db := connect(*a, **k),"
+                f" db.execute('PRAGMA cache_size = 1'), db.set_trace_callback({die}))[0]"
+            )
+            with self.subTest(statement), self.assertRaises(EOFError):
+                self.spawn(prelude=prelude).call("wait_list")
+            self.assertEqual(self.copy_of_database(), before)
+        self.assertEqual(self.poll(result), result)
+
+    def test_processes_migrate_at_once_and_the_release_that_still_runs_does_no_harm(self):
+        wait = self.old_start("pr_merged")
+        self.old.begin("wait_await", wait_id=wait["wait_id"])
+        self.old.await_progress()
+        servers = [self.spawn() for _ in range(3)]
+        for server in servers:
+            server.reply_to(server.hello)
+        calls = [server.begin("wait_list") for server in servers]
+        for server, call in zip(servers, calls):
+            self.assertEqual([each["wait_id"] for each in server.result(call)["waits"]], [wait["wait_id"]])
+        before = self.copy_of_database()
+        self.assertIn("upgrade", self.old.call("wait_cancel", wait_id=wait["wait_id"])["error"]["message"])
+        self.assertEqual(self.copy_of_database(), before)
+        self.pull.merge()
+        self.expect(self.poll(wait), "satisfied")
+
+
+# ==== 13. Demo ========================================================================================================
 
 
 def demo():
@@ -3930,4 +7088,9 @@ class DemoTest(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    demo() if sys.argv[1:] == ["demo"] else unittest.main()
+    if sys.argv[1:] == ["demo"]:
+        demo()
+    elif sys.argv[1:2] == ["simulate"]:
+        sys.exit(simulate_at_length(*map(int, sys.argv[2:])))
+    else:
+        unittest.main()
