@@ -58,7 +58,7 @@ class Server(Process):
 
     def __init__(self, environment):
         self.arrivals = {}
-        super().__init__(environment)
+        super().__init__(environment, program=dw.__file__)
         self.reply_to(self.hello)
 
     def read(self):

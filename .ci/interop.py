@@ -51,7 +51,7 @@ class Case(unittest.TestCase):
         return Path(folder.name)
 
     def spawn(self, environment, revision="2025-11-25"):
-        process = Process(environment, revision)
+        process = Process(environment, revision, program=dw.__file__)
         self.addCleanup(process.stop)
         return process
 
