@@ -355,6 +355,14 @@ class Environment:
         raise invalid(f"{name} must be a number of seconds, at least {least:g}.")
 
 
+def unset_blank_network_variables() -> None:
+    """Python reads these itself, and takes a blank one to mean no certificates at all, or no proxy."""
+    env = Environment(os.environ)
+    for name in list(os.environ):
+        if re.fullmatch(r"SSL_CERT_(FILE|DIR)|(?i:https?|no)_(?i:proxy)", name) and not env.get(name):
+            del os.environ[name]
+
+
 class Account:
     """An API address and its token."""
 
@@ -754,6 +762,7 @@ MAX_EXCERPT_CHARS = 2000
 MAX_LINE_BYTES = 4096  # The rest of a longer line is dropped.
 MAX_SHOWN_CHARS = 400  # Of one line.
 KEPT_AT_EACH_END = 12  # Of the lines of one grade.
+BATCH_LINES = 128  # More than the last lines that a step keeps.
 LINES_AFTER = 4  # Kept after a graded line, as a message often follows its heading.
 VERDICT, REASON, HINT = 2, 3, 8  # A grade is how long its lines wait between turns.
 
@@ -780,7 +789,7 @@ FILLER_LINE = (  # Stack frames, rules, and how build tools sign off whatever we
 )
 
 # What the runners add. GitLab's timestamp is followed by the number of a stream.
-LOG_STAMP = r"(?a)\ufeff?(\d\d\d\d-\d\d-\d\dT\d\d:\d\d:\d\d)[.\d]*Z(?: [0-9a-f]{2}[OE][ +]| |$)"
+LOG_STAMP = r"\ufeff?(\d\d\d\d-\d\d-\d\dT\d\d:\d\d:\d\d)[.\d]*Z(?: [0-9a-f]{2}[OE][ +]| |$)"
 LOG_COLOUR = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\(B"
 LOG_MARKER = r"##\[group\](?:Run .*)?|##\[endgroup\]|section_(?:start|end):\d+:\S*"
 STEP_TITLE = "##[group]Run "
@@ -798,10 +807,43 @@ def log_lines(pieces: Iterable[bytes]) -> Iterator[str]:
     for piece in itertools.chain(pieces, [b"\n"]):
         lines = (unfinished + piece).replace(b"\r", b"\n").split(b"\n")
         unfinished = lines.pop()[: MAX_LINE_BYTES + 1]
-        for line in filter(None, lines):
-            if len(line) > MAX_LINE_BYTES:  # The last word goes too: half a token could not be redacted.
-                line = re.sub(rb"(?<![\w.-])[\w.-]{0,255}\Z", b"", line[:MAX_LINE_BYTES]) + b"..."
-            yield line.decode("utf-8", "replace")
+        if max(map(len, lines), default=0) > MAX_LINE_BYTES:
+            lines = list(map(cut_line, lines))
+        yield from filter(None, b"\n".join(lines).decode("utf-8", "replace").split("\n"))
+
+
+def cut_line(line: bytes) -> bytes:
+    """The word that the cut goes through is dropped, since half a token could not be redacted."""
+    if len(line) <= MAX_LINE_BYTES:
+        return line
+    return re.sub(rb"(?<![\w.-])[\w.-]{0,255}\Z", b"", line[:MAX_LINE_BYTES]) + b"..."
+
+
+def has_bad_word(text: str) -> bool:
+    words = text.encode("utf-8", "replace").translate(WORDS_ONLY).split()
+    return not BAD_WORDS.isdisjoint(words)
+
+
+def is_dull(batch: Sequence[str]) -> bool:
+    """Whether no line here could be graded, or divide the steps. It is quicker to ask of many lines than of each."""
+    text = compiled(LOG_COLOUR).sub("", "\n".join(batch))
+    if has_bad_word(text) or any(mark in text for mark in ("Error", "Exception", "##[", "section_", "Post job")):
+        return False
+    return not any(map(compiled(f"{LOG_STAMP}(?:{BAD_SHAPE})|{BAD_SHAPE}").match, text.split("\n")))
+
+
+def without_dull_stretches(lines: Iterable[str]) -> Iterator[str]:
+    """Most of a huge log is dull. A dull batch between two others is too far from anything that could be shown."""
+    remaining = iter(lines)
+    held: list[str] = []
+    dull_in_a_row = 0
+    while batch := list(itertools.islice(remaining, BATCH_LINES)):
+        is_full = len(batch) == BATCH_LINES
+        dull_in_a_row = dull_in_a_row + 1 if is_full and is_dull(batch) else 0
+        if dull_in_a_row < 3:
+            yield from held
+        held = batch
+    yield from held
 
 
 def cleaned_lines(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -820,9 +862,8 @@ def cleaned_lines(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
 
 def line_grade(line: str) -> int:
     """VERDICT, REASON, HINT, or 0 for a line that tells of no failure."""
-    words = line.encode("utf-8", "replace").translate(WORDS_ONLY).split()
-    has_bad_word = not BAD_WORDS.isdisjoint(words)
-    if not (has_bad_word or "Error" in line or "Exception" in line or compiled(BAD_SHAPE).match(line)):
+    sounds_bad = has_bad_word(line)
+    if not (sounds_bad or "Error" in line or "Exception" in line or compiled(BAD_SHAPE).match(line)):
         return 0
     line = line[:MAX_SHOWN_CHARS]
     if line.startswith(EXIT_MARKS) or re.search(PASSED_LINE, line) or re.match(FILLER_LINE, line):
@@ -833,7 +874,7 @@ def line_grade(line: str) -> int:
         return 0
     if re.search(REASON_LINE, line) and not re.search(PROGRAM_LOG_LINE, line):
         return REASON
-    return HINT if has_bad_word else 0
+    return HINT if sounds_bad else 0
 
 
 def tells_of_failure(line: str) -> bool:
@@ -903,7 +944,7 @@ def log_steps(lines: Iterable[str], began: str) -> Iterator[StepLog]:
     step = StepLog()
     previous = ""
     skip_until: tuple[str, ...] = ()
-    for now, line in cleaned_lines(lines):
+    for now, line in cleaned_lines(without_dull_stretches(lines)):
         # Tools open groups too, but only GitHub's runner follows the title with the script or with its settings.
         command = previous[len(STEP_TITLE) :] if STEP_TITLE in previous else ""
         is_echo = command and line in (command, "with:", "env:", "##[endgroup]")
@@ -2762,7 +2803,8 @@ def author_filters(request: Request) -> Json:
 # the instant at which its debt is paid, and a subject's next poll waits until all that was owed after its last is paid.
 #
 # That one rule makes a queue: under load the subjects take turns, in whatever processes they are, and none is counted
-# or can starve. It also lets a first or confirming poll go at once, since later polls repay it.
+# or can starve. It also lets a first or confirming poll go at once, since later polls repay it. A subject that is only
+# getting free 304s spends no quota, and so does not queue for it.
 
 BURST = 30  # Requests that may be owed before anybody waits. Enough for a poll and its confirmation.
 QUOTA_BURST = 0.1  # Likewise, as a part of the time until the quota is reset.
@@ -2817,11 +2859,13 @@ def spend(budget: Budget, usage: Usage, allowance: Allowance, now: float) -> Bud
     return budget._replace(quota_paid_at=max(budget.quota_paid_at, now) + quota_cost, resets_at=usage.resets_at)
 
 
-def budget_delay(budget: Budget, allowance: Allowance, now: float) -> float:
-    """How long the next poll must wait."""
+def budget_delay(budget: Budget, allowance: Allowance, now: float, costs_quota: bool = True) -> float:
+    """How long the next poll must wait. One that is expected to be free need not wait for the quota."""
     if now < budget.at - 1:
         return 0
     for_rate = budget.requests_paid_at - now - BURST * allowance.secs_per_request
+    if not costs_quota:
+        return max(0, for_rate)
     until_reset = budget.resets_at - now
     for_quota = min(budget.quota_paid_at - now - QUOTA_BURST * until_reset, until_reset)
     return max(0, for_rate, for_quota)
@@ -2856,6 +2900,7 @@ def next_pause(last: Pause, secs: float, now: float) -> Pause:
 #
 # A wait has a schedule for each account, so that one process's bad token holds up no other.
 
+LEAST_JITTER = 0.75  # An interval is multiplied by a random number from this to 1.
 PROBE_INTERVALS = 2  # Minimum intervals between probes.
 UNASKED_SLOWDOWN = 20  # For the engine's polls of a wait that nobody has asked about for an hour.
 
@@ -2908,6 +2953,15 @@ def probe_interval(settings: Settings, jitter: float) -> float:
     return max(settings.poll_min, min(PROBE_INTERVALS * settings.poll_min, settings.poll_max) * jitter)
 
 
+def delay_beside_probes(settings: Settings, poll: Polled, jitter: float) -> float:
+    """The maximum interval, but after a change any part of it.
+
+    Otherwise subjects that began together would go on polling together, and hold up every probe while they did.
+    """
+    part = (jitter - LEAST_JITTER) / (1 - LEAST_JITTER) if poll.changed else 1
+    return max(settings.poll_min, part * settings.poll_max - poll.took)
+
+
 def next_schedule(
     last: Schedule, poll: Polled, settings: Settings, *, now: float, jitter: float, budget_wait: float
 ) -> Schedule:
@@ -2954,7 +3008,7 @@ def after_verdict(
     fingerprints = {url: poll.fingerprints[url] for url in verdict.probe_at if url in poll.fingerprints}
     probe_delay = probe_interval(settings, jitter) if fingerprints else NEVER
     if fingerprints and verdict.running:  # The probes will tell when a poll is needed.
-        delay = max(settings.poll_min, settings.poll_max - poll.took)
+        delay = delay_beside_probes(settings, poll, jitter)
     if poll.failure:  # The parts that failed are tried again in their own time, if that is sooner.
         delay = min(delay, schedule.delay)
     return schedule._replace(
@@ -2968,9 +3022,10 @@ def after_verdict(
 
 
 def within_budget(schedule: Schedule, budget_wait: float, settings: Settings) -> Schedule:
+    """Where there are probes, the polls between them slow down too, or they would leave the probes nothing."""
     wanted = min(schedule.delay, schedule.probe_delay)
     return schedule._replace(
-        delay=max(schedule.delay, budget_wait),
+        delay=schedule.delay + budget_wait if schedule.probe_delay < budget_wait else max(schedule.delay, budget_wait),
         engine_delay=max(schedule.engine_delay, budget_wait),
         probe_delay=max(schedule.probe_delay, budget_wait),
         slowed_to=budget_wait if budget_wait > wanted + settings.confirm else 0,
@@ -3467,6 +3522,10 @@ class Dialect(NamedTuple):
     charges_for_304: bool
 
 
+def is_304_free(account: Account, dialect: Dialect) -> bool:
+    return bool(account.token) and not dialect.charges_for_304
+
+
 class Options(NamedTuple):
     """How one request is to be treated."""
 
@@ -3735,7 +3794,7 @@ class Client:
         self.clocks = time.time(), response.host_time
         if scope != ALL_REQUESTS:  # It has a quota of its own.
             return
-        is_free = response.status == 304 and self.account.token and not self.dialect.charges_for_304
+        is_free = response.status == 304 and is_304_free(self.account, self.dialect)
         usage = Usage(charged=0 if is_free else 1)
         if left is not None and response.resets_in:
             usage = usage._replace(quota_left=left, resets_at=time.time() + response.resets_in)
@@ -5428,6 +5487,7 @@ class Database:
             self.connections[begin] = db, file
             db.row_factory = sqlite3.Row
             db.execute("PRAGMA secure_delete = ON")
+            db.execute("PRAGMA page_size = 1024")  # For a new file. Most writes are of a few bytes, and copy whole pages.
         return self.connections[begin][0]
 
     def disconnect(self, begin: str) -> None:
@@ -5779,6 +5839,7 @@ class AccountStore:
         self.lock = threading.Lock()
         self.unsaved: dict[str, Reply] = {}
         self.owed: dict[str, Usage] = {}
+        self.charged_subjects: set[str] = set()
 
     def recall(self, key: str) -> Reply | None:
         reply = self.unsaved.get(key)
@@ -5824,10 +5885,13 @@ class AccountStore:
     def forget_pauses(self, db: sqlite3.Connection) -> None:
         db.execute("DELETE FROM pauses WHERE account = ? AND at + secs < ?", (self.account.key, time.time()))
 
-    def owe(self, usage: Usage, by_engine: bool) -> None:
+    def owe(self, usage: Usage, by_engine: bool, subject: Subject | None = None) -> None:
+        """`subject` is left out for a first poll, which is charged for everything and so says nothing of the next."""
         with self.lock:
             for spender in (EVERYBODY, ENGINE) if by_engine else (EVERYBODY,):
                 self.owed[spender] = self.owed.get(spender, Usage()).plus(usage)
+            if subject and usage.charged:
+                self.charged_subjects.add(subject.key)
 
     def allowance(self, spender: str) -> Allowance:
         whole = allowance_of(self.account, self.store.settings)
@@ -5838,17 +5902,20 @@ class AccountStore:
         row = db.execute(query, (self.account.key, spender)).fetchone()
         return decode(Budget, row["budget"]) if row else Budget()
 
-    def budget_wait(self, db: sqlite3.Connection, spender: str = EVERYBODY) -> float:
-        return budget_delay(self.budget(db, spender), self.allowance(spender), time.time())
+    def budget_wait(self, db: sqlite3.Connection, spender: str, costs_quota: bool = True) -> float:
+        return budget_delay(self.budget(db, spender), self.allowance(spender), time.time(), costs_quota)
 
-    def pay(self, db: sqlite3.Connection) -> float:
-        """Charges the budget with what this process owes. Gives how long the next poll must wait."""
+    def pay(self, db: sqlite3.Connection, subject: Subject) -> float:
+        """Charges the budget with what this process owes. Gives how long the subject's next poll must wait."""
         with self.lock:
             owed, self.owed = self.owed, {}
+            was_charged = subject.key in self.charged_subjects
+            self.charged_subjects.discard(subject.key)
         for spender, usage in owed.items():
             budget = spend(self.budget(db, spender), usage, self.allowance(spender), time.time())
             insert(db, "budgets", account=self.account.key, spender=spender, budget=encode(budget))
-        return self.budget_wait(db)
+        dialect = PROVIDERS[subject.provider].dialect
+        return self.budget_wait(db, EVERYBODY, costs_quota=was_charged or not is_304_free(self.account, dialect))
 
 
 # ==== 22. Engine: claim, read, judge, record ==========================================================================
@@ -5883,7 +5950,7 @@ class Call:
 
 
 def random_jitter() -> float:
-    return random.uniform(0.75, 1)
+    return random.uniform(LEAST_JITTER, 1)
 
 
 def worst(failures: Iterable[Failure]) -> Failure | None:
@@ -5919,15 +5986,19 @@ class Poll:
         self.jitter = random_jitter()  # One draw, so that waits which share a poll stay in step.
         self.explanations: dict[str, tuple[Worker[None], Json]] = {}
 
-    def read(self, waits: Sequence[Wait], fresh: bool, is_baseline: bool = False) -> None:
+    def read_first(self, wait: Wait) -> None:
+        """The read of a wait that is not stored yet."""
+        self.is_baseline = wait.step == 0 and not wait.request.since
+        self.read([wait], fresh=True, is_first=True)
+
+    def read(self, waits: Sequence[Wait], fresh: bool, is_first: bool = False) -> None:
         client = self.provider.client
         client.fresh = fresh
         client.before_request = self.claim_keeper([wait.id for wait in waits])
-        self.is_baseline = is_baseline
         began = time.monotonic()
         self.snapshot, self.failures = self.provider.read_snapshot(self.needs(waits))
         self.lasted = time.monotonic() - began
-        self.shared.owe(client.take_usage(), self.by_engine)
+        self.shared.owe(client.take_usage(), self.by_engine, None if is_first else self.subject)
 
     def claim_keeper(self, ids: Sequence[str]) -> Callable[[], None]:
         """A claim is renewed only while requests go out, so one that hangs lets another poll take over."""
@@ -6008,7 +6079,7 @@ class Poll:
         fingerprints = self.fingerprints(url for _, verdict in judged if verdict for url in verdict.probe_at)
         with self.store.transaction(write=True) as db:
             self.shared.save_replies(db)
-            budget_wait = self.shared.pay(db)
+            budget_wait = self.shared.pay(db, self.subject)
             if not self.failures:
                 self.shared.forget_pauses(db)
             for tracked, verdict in judged:
@@ -6137,7 +6208,7 @@ class Engine:
             is_unchanged = all(fingerprint(client.reply(url)) == before[url] for url in before)
         except Failure:
             is_unchanged = False
-        shared.owe(client.take_usage(), by_engine=False)
+        shared.owe(client.take_usage(), by_engine=False, subject=subject)
         if not is_unchanged:
             self.poll(seen, deadline, expects_news=True)
 
@@ -6147,7 +6218,7 @@ class Engine:
         jitter = random_jitter()
         with self.store.transaction(write=True) as db:
             schedules = self.store.claim_probe(db, seen, account)
-            budget_wait = shared.pay(db) if schedules else 0
+            budget_wait = shared.pay(db, seen.wait.request.subject) if schedules else 0
             for wait_id, last in schedules.items():
                 schedule = after_probe(last, self.settings, now=time.time(), jitter=jitter, budget_wait=budget_wait)
                 self.store.reschedule(db, wait_id, account, schedule)
@@ -6162,8 +6233,7 @@ class Engine:
         with self.store.transaction(write=True, patience=min(PATIENCE, limit)) as db:
             self.store.check_room(db, after)  # Spend no request on a wait that cannot be stored.
         draft = begin("w_" + os.urandom(12).hex(), request, call.began, previous)
-        is_baseline = not previous and not request.since
-        reader = Worker(poll.read, [draft], True, is_baseline)
+        reader = Worker(poll.read_first, draft)
         while reader.is_alive() and call.time_left(limit) > 0:
             reader.join(min(TICK, call.time_left(limit)))
         has_reading = not reader.is_alive()
@@ -7979,6 +8049,7 @@ def run_server(settings: Settings) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the server, or one command, and gives the exit status."""
     argv = sys.argv[1:] if argv is None else argv
+    unset_blank_network_variables()
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # A pipe would get the locale's encoding, on Windows a code page.
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")

@@ -4602,6 +4602,19 @@ class ExcerptTest(unittest.TestCase):
         self.assertIn("aaaa", dw.excerpt(lines))
         self.assertLess(tracemalloc.get_traced_memory()[1], 1 << 20)
 
+    def test_passing_over_dull_stretches_changes_nothing(self):
+        for seed in range(40):
+            chance = random.Random(seed)
+            telling = "\x1b[31merror: bent", "  ● turns", "gear.c:3: oops", "KeyError", self.EXIT, "Post job cleanup."
+            log = []
+            for second in range(5):
+                stamp = chance.choice(["", f"2025-01-01T10:00:0{second}.1234567Z "])
+                dull = [f"Compiling part {number}" for number in range(chance.choice([0, 127, 400, 700]))]
+                log += [stamp + line for line in [*dull, chance.choice(telling)][: chance.choice([600, 999])]]
+            found = self.excerpt(*log)
+            with mock.patch.object(dw, "without_dull_stretches", iter):
+                self.assertEqual(found, self.excerpt(*log), seed)
+
     def test_a_token_is_hidden_though_a_colour_divides_it(self):
         found = self.excerpt(f"error: {self.TOKEN[:9]}\x1b[0m{self.TOKEN[9:]} was refused", redact=self.redact)
         self.assertEqual(found, "error: *** was refused")
@@ -4838,7 +4851,7 @@ class ScheduleTest(unittest.TestCase):
             (quiet, dw.Polled(idle, None, life_left=3), 0, (3, never)),
             (quiet, dw.Polled(idle, None), 50, (50, never)),
             (quiet, dw.Polled(running, None, fingerprints={"jobs": ""}), 0, (30, 2)),
-            (quiet, dw.Polled(running, None, fingerprints={"jobs": ""}), 7, (30, 7)),
+            (quiet, dw.Polled(running, None, fingerprints={"jobs": ""}), 7, (37, 7)),
             (quiet, dw.Polled(idle._replace(ripens_in=0.2, confirming=True), None), 50, (0.5, never)),
             (quiet, dw.Polled(idle._replace(ripens_in=9), None), 0, (9, never)),
             (quiet, dw.Polled(idle._replace(ripens_in=9), None), 50, (50, never)),
@@ -6368,7 +6381,9 @@ class FaultsTest(Story):
         self.addCleanup(proxy.server_close)
         self.addCleanup(proxy.shutdown)
         trust = {"SSL_CERT_FILE": pem + ".crt"}
-        servers = [self.spawn(), self.spawn(**trust), self.spawn(**trust, HTTPS_PROXY=f"127.0.0.1:{proxy.server_port}")]
+        blank = "import os; os.environ.update(https_proxy='', no_proxy='${no_proxy}')"  # As a host passes what is unset.
+        proxied = self.spawn(prelude=blank, **trust, HTTPS_PROXY=f"127.0.0.1:{proxy.server_port}")
+        servers = [self.spawn(), self.spawn(**trust), proxied]
         results = [server.call("wait_start", selector=self.selector, condition="pr_merged") for server in servers]
         self.assertIn("CERTIFICATE_VERIFY_FAILED", results[0]["error"]["message"])
         self.assertEqual(
@@ -6659,6 +6674,13 @@ class SharedTokenTest(SubjectStory):
         self.pull.job("test", "failure", log=b"AssertionError: 3 != 4")
         result = self.expect(self.poll(self.start("checks_failed"), 1), "satisfied")
         self.assertIn("3 != 4", result["checks"]["failed"][0]["log"])
+
+    def test_a_wait_that_costs_no_quota_does_not_queue_for_it(self):
+        self.fake.remaining = 40
+        job = self.pull.job("test")
+        wait = self.pending(self.poll(self.start("checks_succeeded"), 3))
+        self.pull.finish(job, "failure")
+        self.expect(self.poll(wait, 3), "failed", "checks_failed")
 
     def test_a_scarce_quota_slows_a_wait_and_half_of_it_is_left_for_other_tools(self):
         self.fake.remaining = 40

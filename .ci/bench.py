@@ -279,7 +279,7 @@ def slow_disk():
         with stage(LATENCY, parent="/dev/shm") as fake:  # In memory, so that a sync costs only what is added to it.
             servers = [fake.dumbwaiter(**environment)]
             watches = watch_running_checks(fake.open_pulls(50), servers, ["checks_succeeded"])
-            time.sleep(20)  # Until the first polls are repaid.
+            time.sleep(45)  # Until the first polls are repaid.
             for watch in watches:
                 fail_a_job(watch)
                 time.sleep(0.4)

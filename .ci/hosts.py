@@ -314,10 +314,6 @@ def variable_faults(name, home, exported):
     lost = [variable for variable, value in exported.items() if received.get(variable) != value]
     if lost:
         yield f"these did not reach the server: {', '.join(lost)}"
-    # To Python these are not the same as unset: they hide the system's certificates, or the proxy in upper case.
-    for variable in "SSL_CERT_FILE", "SSL_CERT_DIR", "https_proxy", "http_proxy", "no_proxy":
-        if variable in received and variable not in exported:
-            yield f"{variable} was unset, and reached the server as {received[variable]!r}"
 
 
 def story_faults(name, home, fake, model):
