@@ -526,17 +526,22 @@ class Check(NamedTuple):
     ended: float = NEVER
     summary: str = ""  # What it says of itself.
     obstacle: str = ""  # Why it is blocked, as words that follow its name.
-    workflow: str = ""  # The name of a job's run.
+    workflow: str = ""  # The name of a job's run,
+    workflow_id: str = ""  # and its definition.
     step: str = ""
     app: int = 0  # Who reported it, where the host says.
     is_run: bool = False
     is_own_job: bool = False  # This process is running in it.
     is_behind_others: bool = False  # It cannot start before other jobs have ended.
     needs_second_poll: bool = False  # Its failure may be gone a moment later.
+    is_suspended: bool = False  # It has ended, but counts as running while its result may be out of date.
     shown_at: Sequence[str] = ()  # The API's addresses at which a change in it would show.
     job_path: str = ""  # Where the API has its log.
     annotations_path: str = ""
     rerun_command: str = ""
+
+    def suspended(self) -> Check:
+        return self._replace(state=RUNNING, is_suspended=True)
 
 
 class Run(NamedTuple):
@@ -703,10 +708,10 @@ class Memory(NamedTuple):
     age: float = 0  # The wait's own clock, which a jump of the machine's does not move.
     first_seen: Mapping[str, float] = {}  # The age at which each fact that still stands was first found.
     revision: str = ""  # What the checks are for: the head, the base, and whether it is a draft.
-    revision_at: float = 0  # When that last changed, as well as the wait can tell, by the host's clock.
     set_aside: str = ""  # Why the last poll was not believed, if it was not.
 
     # The rest passes to the next wait of a chain.
+    revision_at: float = 0  # When the revision last changed, as well as the wait can tell, by the host's clock.
     chain_began: float = 0
     chain_host_time: float | None = None  # The same instant by the host's clock.
     ledger_since: str | None = None  # The `since` under which events were last read; None if they never were.
@@ -826,10 +831,11 @@ def has_bad_word(text: str) -> bool:
 
 def is_dull(batch: Sequence[str]) -> bool:
     """Whether no line here could be graded, or divide the steps. It is quicker to ask of many lines than of each."""
-    text = compiled(LOG_COLOUR).sub("", "\n".join(batch))
+    text = compiled(f"\n{LOG_STAMP}").sub("\n", "\n" + "\n".join(batch))
+    text = compiled(LOG_COLOUR).sub("", text)
     if has_bad_word(text) or any(mark in text for mark in ("Error", "Exception", "##[", "section_", "Post job")):
         return False
-    return not any(map(compiled(f"{LOG_STAMP}(?:{BAD_SHAPE})|{BAD_SHAPE}").match, text.split("\n")))
+    return not any(map(compiled(BAD_SHAPE).match, text.split("\n")))
 
 
 def without_dull_stretches(lines: Iterable[str]) -> Iterator[str]:
@@ -1287,6 +1293,14 @@ def without_own_job(run: Run) -> Run:
 
 # -- Is it the latest word?
 
+MATRIX_LEG = r"(.+?):? ?(?:[(\[].*| \d+/\d+)"  # "test (linux)" on GitHub; "test: [linux]" or "test 1/3" on GitLab.
+
+
+def matrix_name(name: str) -> str:
+    """The name of a leg's matrix job. Any other name is left as it is."""
+    leg = re.fullmatch(MATRIX_LEG, name, re.DOTALL)
+    return leg[1] if leg else name
+
 
 def lane(run: Run) -> tuple[str, str, str]:
     """Only runs of one workflow, event and branch answer the same question, and so can replace one another."""
@@ -1309,7 +1323,7 @@ def latest_word(runs: Sequence[Run]) -> list[Check]:
 
 def jobs_of(run: Run) -> list[Check]:
     """A run's jobs, with the checks of its children."""
-    jobs = [job._replace(workflow=run.check.name) for job in run.jobs or ()]
+    jobs = [job._replace(workflow=run.check.name, workflow_id=run.workflow) for job in run.jobs or ()]
     return jobs + latest_word(run.children)
 
 
@@ -1330,18 +1344,23 @@ def yield_if_cancelled(run: Run, runs: Sequence[Run]) -> Run:
     if run.check.state == RUNNING:
         return run._replace(jobs=suspend_gate(jobs))
     theirs = [job for heir in heirs for job in heir.jobs or ()]
-    skipped = {job.name for job in theirs if job.state == SKIPPED}
-    skipped -= {job.name for job in theirs if job.state != SKIPPED}
     return run._replace(
         check=run.check._replace(state=SKIPPED),
-        jobs=[job for job in jobs if job.name in skipped],
+        jobs=[job for job in jobs if was_skipped(job.name, theirs)],
     )
+
+
+def was_skipped(name: str, jobs: Sequence[Check]) -> bool:
+    """A matrix that is skipped is never expanded, so it stands for all its legs under one name."""
+    namesakes = [job for job in jobs if job.name == name]
+    legs = [job for job in jobs if matrix_name(job.name) == matrix_name(name)]
+    return {job.state for job in namesakes or legs} == {SKIPPED}
 
 
 def suspend_gate(jobs: Sequence[Check]) -> list[Check]:
     """A gate job fails over a cancellation a moment before its run is marked as cancelled. That is no verdict yet."""
     cancelled_at = min((job.ended for job in jobs if job.state == CANCELLED), default=NEVER)
-    return [job._replace(state=RUNNING) if job.state == FAILED and job.began >= cancelled_at else job for job in jobs]
+    return [job.suspended() if job.state == FAILED and job.began >= cancelled_at else job for job in jobs]
 
 
 def last_word_on_job(namesakes: Sequence[tuple[Run, Check]], rivals: Sequence[Run]) -> list[Check]:
@@ -1365,7 +1384,7 @@ def last_result(spoken: Sequence[tuple[Run, Check]], rivals: Sequence[Run]) -> l
         return []
     results = [job for run, job in ended if run is last]
     if any(run.id > last.id and run.check.state == RUNNING for run in rivals):  # It may yet be.
-        return [job if job.state == PASSED else job._replace(state=RUNNING) for job in results]
+        return [job if job.state == PASSED else job.suspended() for job in results]
     return results
 
 
@@ -1476,6 +1495,13 @@ def is_run_of(run: Run, path: str) -> bool:
     return f"/{run.path}".endswith(f"/{path}")
 
 
+def may_yet_repeat(run: Run, checks: Sequence[Check]) -> bool:
+    """Whether a run is going that has not yet queued one of these jobs, though its workflow has such a job."""
+    queued = {job.name for job in run.jobs or ()}
+    expected = {check.name for check in checks if check.workflow_id == run.workflow and check.state == PASSED}
+    return run.check.state == RUNNING and not expected <= queued
+
+
 class Selection:
     """Applies a wait's filters to the checks that count."""
 
@@ -1492,7 +1518,12 @@ class Selection:
         self.candidates = [*count.checks, *(check for check in count.foreign if is_named(check, self.named))]
 
     def checks(self) -> list[Check]:
-        return list(filter(self.wants, self.candidates))
+        """Those that the wait is to be judged by."""
+        wanted = list(filter(self.wants, self.candidates))
+        if not self.is_by_name:
+            return wanted
+        coming = [as_check(run) for run in self.count.runs if may_yet_repeat(run, wanted)]
+        return wanted + [check for check in coming if check not in wanted]
 
     def wants(self, check: Check) -> bool:
         if is_named(check, self.ignored):
@@ -1507,6 +1538,10 @@ class Selection:
     def is_required(self, check: Check) -> bool:
         run_name = check.name if check.is_run else check.workflow
         return check.name in self.required_names or any(run.check.name == run_name for run in self.required_runs)
+
+    def leads(self) -> list[Check]:
+        """The checks that may yet lead to a missing one. An ignored job may; an ignored status may never end."""
+        return [check for check in self.candidates if check.workflow or check.is_run or not is_named(check, self.ignored)]
 
     def missing(self) -> list[str]:
         """The names that must appear, and have not."""
@@ -1549,7 +1584,6 @@ class Selection:
 # failures are ordered to make the first three differ, and a log that the reader already has becomes one line.
 
 EXPLAINED = 3
-MATRIX_LEG = r"(.+?):? ?(?:[(\[].*| \d+/\d+)"  # "test (linux)" on GitHub; "test: [linux]" or "test 1/3" on GitLab.
 GATE_NAME = r"(?i)\b(all\W?(checks|green|jobs|tests|done)|gate|required|results?|status|summary|success|ok|pass(ed)?)\b"
 GATE_SECS = 30  # A job that only looks at the results of others is over quickly.
 VARYING = r"\d+(?:[.:]\d+)+|\d+ ?m?s\b|\b(?:0x)?[0-9a-f]{7,}\b|\d{4,}"  # Versions, times, addresses and ids.
@@ -1557,8 +1591,8 @@ VARYING = r"\d+(?:[.:]\d+)+|\d+ ?m?s\b|\b(?:0x)?[0-9a-f]{7,}\b|\d{4,}"  # Versio
 
 def matrix_of(check: Check) -> str:
     """Equal for the legs of one matrix job, and empty for any other check."""
-    leg = re.fullmatch(MATRIX_LEG, check.name, re.DOTALL)
-    return f"{check.workflow} / {leg[1]}" if leg else ""
+    name = matrix_name(check.name)
+    return f"{check.workflow} / {name}" if name != check.name else ""
 
 
 def is_gate(check: Check, failed: Sequence[Check]) -> bool:
@@ -1607,7 +1641,7 @@ def log_signatures(check: Check, log: str) -> list[str]:
     matrix = matrix_of(check)
     if not matrix:
         return [digest(plain)]
-    job_name = matrix.rpartition(" / ")[2]
+    job_name = matrix_name(check.name)
     for value in re.findall(r"[\w-]+", check.name[len(job_name) :]):  # What sets this leg apart, such as "linux".
         plain = re.sub(rf"\b{value}\b", "", plain)
     causes = list(filter(tells_of_failure, plain.splitlines()))
@@ -1891,7 +1925,7 @@ def find_checks(scene: Scene) -> Finding:
     checks = selection.checks()
     missing = selection.missing()
 
-    concerned = selection.candidates if missing else checks  # Any check may yet lead to one that is missing.
+    concerned = selection.leads() if missing else checks
     running = [check for check in concerned if check.state == RUNNING]
     reds = red_facts(scene, checks, bool(running))
     failed = [check for check in checks if check.id in reds and scene.is_established(reds[check.id])]
@@ -1910,7 +1944,7 @@ def find_checks(scene: Scene) -> Finding:
     details = checks_details(checks, unfinished, failed, failures)
     details["state"] = "failure" if failed else whole.details["state"]
     details.update(non_empty(note=join_clauses(" ", snapshot.checks.note, selection.note())))
-    recovered = [check for check in count.checks if check.state not in (FAILED, CANCELLED)]
+    recovered = [check for check in count.checks if check.state not in (FAILED, CANCELLED) and not check.is_suspended]
     return Finding(
         facts=[*failure_facts(scene, checks, reds, failure), *whole.facts],
         details={"checks": details},
@@ -2022,11 +2056,10 @@ def once_settled(scene: Scene, selection: Selection, fact: Fact) -> Fact:
         began = max(began, oldest if oldest < NEVER else 0)
     elif oldest_run < NEVER:
         began = oldest_run
+    fact = fact._replace(basis=scene.wait.memory.revision, settling=scene.settings.settle, settling_from=began)
     if runs_may_be_late(scene, selection):
-        return fact._replace(
-            says=f"{fact.says}, but no workflow ran", settling=scene.settings.grace, settling_from=began
-        )
-    return fact._replace(settling=scene.settings.settle, settling_from=began)
+        return fact._replace(says=f"{fact.says}, but no workflow ran", settling=scene.settings.grace)
+    return fact
 
 
 def find_done(scene: Scene, selection: Selection, reds: Mapping[str, Fact], failure: str) -> Finding:
@@ -2104,7 +2137,7 @@ def find_runs(scene: Scene) -> Finding:
     snapshot = scene.snapshot
     subject = scene.wait.request.subject
     runs = [run for run in snapshot.runs.runs if not is_anothers(run, subject, snapshot.pull) and not own_jobs(run)]
-    runs = current_runs([mark_blocked(run, snapshot.host_time) for run in runs])
+    runs = current_runs([with_children_awaited(mark_blocked(run, snapshot.host_time)) for run in runs])
     awaited = [run for run in runs if is_awaited_run(run, scene.wait.request)]
     finished = find_finished_runs(scene, awaited)
 
@@ -2119,10 +2152,20 @@ def find_runs(scene: Scene) -> Finding:
     causes = obstacles(checks, missing, mergeability_if_it_stops_ci(snapshot, runs))
     stall = stall_fact(scene, "runs_blocked" if causes else "no_runs", checks, causes)
     return finished._replace(
-        facts=finished.facts or [stall],
+        facts=[*finished.facts, stall] if causes or not finished.facts else finished.facts,
         progress=", ".join(causes) or "no workflow is running",
         probe_at=snapshot.runs.shown_at,
     )
+
+
+def with_children_awaited(run: Run) -> Run:
+    """A pipeline may pass as soon as it has started its children, but it has not finished before they have."""
+    if run.check.state != PASSED:
+        return run
+    running = [check for check in latest_word(run.children) if check.state == RUNNING]
+    if not running:
+        return run
+    return run._replace(check=run.check.suspended()._replace(shown_at=where_shown(running)))
 
 
 def is_awaited_run(run: Run, request: Request) -> bool:
@@ -2159,7 +2202,7 @@ def find_finished_runs(scene: Scene, runs: Sequence[Run]) -> Finding:
 
 
 def failures_in(run: Run) -> list[FailureRow]:
-    if run.check.state != FAILED:
+    if run.check.state != FAILED and not run.children:  # A child can fail under a pipeline that has passed.
         return []
     return failure_rows(order_failures(real_failures(latest_word([run])), lambda check: True))
 
@@ -2537,7 +2580,9 @@ class Decision:
         timed = [fact for fact in self.facts if fact.settling or 0 < scene.must_stand(fact) < NEVER]
         timers = [fact.key + fact.basis for fact in timed]
         missed = self.missed()
-        ended = set(missed).intersection(memory.missed)
+        # One poll is enough if it ends the wait, since an agent that is told of red must be told of the next green.
+        told = {KINDS[fact.kind].part for fact in self.deciding}
+        ended = {key for key in missed if key in memory.missed or KINDS[split_key(key)[0]].part in told}
         memory = memory._replace(
             first_seen={key: memory.first_seen.get(key, memory.age) for key in timers},
             set_aside="",
@@ -2768,6 +2813,7 @@ def inherit(previous: Wait, request: Request, now: float) -> Memory:
         hidden = old.reported_hidden + read.details.get("filtered_count", 0)
     return Memory(
         read_at=now,
+        revision_at=old.revision_at,  # Which gives away a stale reply to the first poll.
         chain_began=old.chain_began,
         chain_host_time=old.chain_host_time,
         ledger_since=old.ledger_since,
@@ -3048,7 +3094,7 @@ def how_it_expired(wait: Wait, last: Schedule, poll: Polled, settings: Settings,
         return ""
     if poll.failure:  # A poll that failed is no last poll: the machine may just have woken, with no network yet.
         has_had_grace = now - (last.overdue_since or now) >= settings.grace
-        is_down = poll.failure.kind == "unavailable" and has_had_grace
+        is_down = poll.failure.kind != "rate_limit" and has_had_grace  # A rate limit has an end, and is waited out.
         return "Expired, with the host unreadable," if is_down or poll.life_left <= -DAY else ""
     is_first_past_expiry = wait.memory.age < wait.request.lifetime
     if poll.verdict and poll.verdict.ripens_in <= settings.confirm and is_first_past_expiry:
@@ -3746,6 +3792,8 @@ class Client:
                 with self.connections.exchange(self.prepared(request._replace(url=url), scope, anywhere)) as response:
                     answer = Response(request.url, response.status, response.headers, b"", home)
                     self.observe(url, answer, scope, time.monotonic() - began)
+                    if response.status >= 400 and not self.is_ours(url):  # Its rate limit is not the API's.
+                        raise unavailable(f"{address(url)} answered {response.status}")
                     if response.status not in (301, 302, 303, 307, 308):
                         yield response, answer
                         return
@@ -3900,6 +3948,7 @@ class Needs(NamedTuple):
     parts: set[str]
     is_known: Callable[[Event], bool] = lambda event: True  # No more need be asked about such an event.
     filters_bots: bool = False
+    is_new_subject: bool = False  # Nothing has shown yet that it exists.
 
 
 class Provider:
@@ -3915,7 +3964,11 @@ class Provider:
     # -- What each host must provide. A `head` is what read_head gave.
 
     def read_head(self) -> Snapshot:
-        """The subject's commit, its URL and its pull request, if it is one. For a pinned ref, the tip too."""
+        """The subject's commit, its URL and its pull request, if it is one."""
+        raise NotImplementedError
+
+    def resolve(self, revision: str, max_age: float = 0) -> str:
+        """The commit that a branch, a tag or a short id stands for."""
         raise NotImplementedError
 
     def read_tip(self, pull: PullRequest) -> str:
@@ -3998,21 +4051,30 @@ class Provider:
             read_ci = self.read_checks if part == CHECKS else self.read_runs
             return read_ci(head) if head.head else CI()
         if part == TIP:
-            return self.read_tip(head.open_pull) if head.open_pull else head.tip
+            return self.read_tip(head.open_pull) if head.open_pull else self.read_pinned_tip(needs)
         if part == MERGING:
             return self.read_merging(head, head.open_pull) if head.open_pull else None
         assert pull, "only a pull request has a discussion"
         return self.read_events(pull, needs) if part == EVENTS else self.read_reviews(pull, needs)
 
-    def read_ref_or_commit(self, resolve: Callable[[str], str], pages: str) -> Snapshot:
+    def read_ref_or_commit(self, pages: str) -> Snapshot:
         """read_head for those subjects. `pages` is the address under which the host shows them."""
         subject = self.subject
-        if not subject.ref:
-            head = resolve(subject.commit)
-            return Snapshot(head, url=f"{pages}/commit/{head}")
-        tip = resolve(subject.ref)
-        head = resolve(subject.commit) if subject.commit else tip
-        return Snapshot(head, url=f"{pages}/tree/{url_path(subject.ref)}", tip=tip)
+        is_whole_id = len(subject.commit) in (40, 64)  # What that stands for can never change.
+        head = self.resolve(subject.commit or subject.ref, NEVER if is_whole_id else 0)
+        page = f"tree/{url_path(subject.ref)}" if subject.ref else f"commit/{head}"
+        return Snapshot(head, url=f"{pages}/{page}")
+
+    def read_pinned_tip(self, needs: Needs) -> str:
+        """Where a ref that is pinned to a commit has got to. That commit is still judged if the ref is deleted."""
+        if not (self.subject.ref and self.subject.commit):
+            return ""
+        try:
+            return self.resolve(self.subject.ref)
+        except Failure as failure:
+            if failure.kind == "not_found" and not needs.is_new_subject:
+                return ""
+            raise
 
     def read_log(self, path: str, deadline: float, step_began: float = 0) -> str:
         """An excerpt of as much of a log as arrives by the deadline. Empty if nothing does."""
@@ -4160,10 +4222,11 @@ class GitHub(Provider):
         if subject.run:
             row = self.client.get(f"{self.repo}/actions/runs/{subject.run}")
             return Snapshot(row["head_sha"].commit(), row["html_url"].link())
-        return self.read_ref_or_commit(self.resolve, f"{self.client.account.web}/{subject.project}")
+        return self.read_ref_or_commit(f"{self.client.account.web}/{subject.project}")
 
-    def resolve(self, revision: str) -> str:
-        just_the_sha = Options(raw_type="application/vnd.github.sha")  # The JSON would hold the whole diff.
+    def resolve(self, revision: str, max_age: float = 0) -> str:
+        """The JSON would hold the whole diff, so this asks for the bare id."""
+        just_the_sha = Options(raw_type="application/vnd.github.sha", max_age=max_age)
         return self.client.get(f"{self.repo}/commits/{url_path(revision)}", just_the_sha).commit()
 
     def pull_request(self, row: Field) -> PullRequest:
@@ -4402,7 +4465,7 @@ class GitHub(Provider):
                 may_be_replaced = namesake is not job and namesake.check.began > check.ended
                 yield job._replace(check=check._replace(needs_second_poll=may_be_replaced))
             elif namesake is job and run_state == RUNNING:
-                yield job._replace(check=check._replace(state=RUNNING))
+                yield job._replace(check=check.suspended())
             elif namesake is job and not (run_state == PASSED and check.state in (FAILED, CANCELLED)):
                 yield job
 
@@ -4448,9 +4511,12 @@ class GitHub(Provider):
         if not sha or pull.state != "open" or pull.mergeability == "conflict":  # Then it is of an earlier head.
             return []
         options = self.optional("test merge", 404, 422, max_age=RULES_SECS)
-        with suppress(Refused):
-            return self.statuses(sha, options) and self.statuses(sha, options._replace(max_age=0))
-        return []
+        if not unless_refused(lambda: self.statuses(sha, options)):
+            return []
+        statuses = unless_refused(lambda: self.statuses(sha, options._replace(max_age=0))) or []
+        if pull.mergeability == "computing":  # Until the new test merge is made, the last one is shown.
+            return [status.suspended() for status in statuses]
+        return statuses
 
     # -- What a base branch requires, by rulesets and by classic protection
 
@@ -4770,10 +4836,11 @@ class GitLab(Provider):
         if subject.run:
             row = self.client.get(f"{self.project}/pipelines/{subject.run}")
             return Snapshot(row["sha"].commit(), row["web_url"].link())
-        return self.read_ref_or_commit(self.resolve, f"{self.client.account.web}/{subject.project}/-")
+        return self.read_ref_or_commit(f"{self.client.account.web}/{subject.project}/-")
 
-    def resolve(self, revision: str) -> str:
-        return self.client.get(f"{self.project}/repository/commits/{url_path(revision, safe='')}")["id"].commit()
+    def resolve(self, revision: str, max_age: float = 0) -> str:
+        path = f"{self.project}/repository/commits/{url_path(revision, safe='')}"
+        return self.client.get(path, Options(max_age=max_age))["id"].commit()
 
     def pull_request(self, row: Field) -> PullRequest:
         state = row["state"].choice({"opened": "open", "locked": "open", "closed": "closed", "merged": "merged"})
@@ -5217,7 +5284,7 @@ STORED_KEYS: dict[Any, str] = {  # The JSON key of each field of a record, in th
     Subject: "provider api project name pr ref sha run",
     Request: "subject conditions filters sha lifetime",
     Memory: (
-        "read_at host_time age first_seen revision revision_at set_aside chain_began chain_host_time ledger_since"
+        "read_at host_time age first_seen revision set_aside revision_at chain_began chain_host_time ledger_since"
         " reported missed forgotten heads reported_head reported_hidden me"
     ),
     Outcome: "status summary next reason matched details facts events ended",
@@ -5995,8 +6062,9 @@ class Poll:
         client = self.provider.client
         client.fresh = fresh
         client.before_request = self.claim_keeper([wait.id for wait in waits])
+        needs = self.needs(waits)._replace(is_new_subject=is_first and waits[0].step == 0)
         began = time.monotonic()
-        self.snapshot, self.failures = self.provider.read_snapshot(self.needs(waits))
+        self.snapshot, self.failures = self.provider.read_snapshot(needs)
         self.lasted = time.monotonic() - began
         self.shared.owe(client.take_usage(), self.by_engine, None if is_first else self.subject)
 
@@ -7951,7 +8019,8 @@ def has_passed(result: Json) -> bool:
     matched = result.get("matched", ())
     if "checks_completed" in matched and result["checks"]["state"] != "success":
         return False
-    return "workflow_completed" not in matched or all(run["conclusion"] == "success" for run in result["workflows"])
+    runs = result["workflows"] if "workflow_completed" in matched else ()
+    return all(run["conclusion"] == "success" and "failed" not in run for run in runs)
 
 
 def exit_status(command: str, given: Answer) -> int:

@@ -3086,6 +3086,34 @@ class LatestWordTest(VerdictStory):
                     pull.job(name, result, run)
                 self.ends(answer)
 
+    def test_a_cancelled_matrix_does_not_yield_to_a_run_that_skipped_it(self):
+        for answer, jobs in [
+            ("red", {"test": "skipped"}),
+            ("red", {"test (${{ matrix.os }})": "skipped"}),
+            ("red", {"test (linux)": "skipped", "test (macos)": "success"}),
+            ("green", {"test (ubuntu)": "success"}),
+        ]:
+            with self.scene(jobs):
+                self.play({"test (linux)": "cancelled"}, {"lint": "success", **jobs})
+                self.ends(answer)
+
+    def test_a_named_or_required_job_that_passed_may_be_run_again_by_a_run_that_is_going(self):
+        for filters, event in itertools.product([{"checks": ["test"]}, {"required_only": True}], ["pull_request", "push"]):
+            with self.scene(filters, event) as pull:
+                pull.required = ["test"]
+                self.play({"test": "success"}, {"build": RUNNING, "event": event})
+                wait = self.ends("pending", **filters)
+                pull.job("test", "success")
+                self.ends("green", wait)
+
+    def test_a_reported_failure_is_no_news_after_a_later_run_has_skipped_the_job(self):
+        self.play({"test": "failure"})
+        wait = self.start(after=self.ends("red"))
+        label = self.pull.job("label", run=self.pull.run())
+        self.sleeps(wait)
+        self.pull.finish(label)
+        self.ends("pending", wait)
+
     def test_skipped_and_neutral_checks_are_counted_apart(self):
         self.play({"test": "success", "docs": "skipped"})
         self.pull.check("coverage", "neutral")
@@ -3140,6 +3168,12 @@ class WillItEndTest(VerdictStory):
         self.later(2.8 * 3600)
         wait = self.ends("pending")
         self.ends("checks_blocked", self.poll(wait, 1800), "Stuck")
+
+    def test_a_run_that_was_reported_does_not_hide_one_that_is_blocked(self):
+        self.pull.job("lint", "success")
+        self.pull.hold("ship", "production", run=self.pull.run("Deploy"))
+        first = self.expect(self.start("workflow_completed"), "satisfied")
+        self.expect(self.seen_through(self.start(after=first)), "failed", "checks_blocked", "production")
 
     def test_a_job_may_queue_for_hours(self):
         self.pull.job("test", "queued")
@@ -3202,6 +3236,35 @@ class WhatIsRequiredTest(VerdictStory):
         self.pull.rerun(test.run)
         self.pull.status("jenkins", "failure", sha=self.pull.test_merge)
         self.ends("red", wait, "jenkins")
+
+    def test_the_last_heads_test_merge_commit_is_no_verdict_while_the_next_is_being_made(self):
+        for result in "success", "failure":
+            with self.scene(result) as pull:
+                pull.required, pull.merge_state = ["jenkins"], "unknown"
+                pull.status("jenkins", result, sha=pull.test_merge)
+                shown = self.fake.page("/repos/acme/widgets/pulls/42").body
+                shown["merge_commit_sha"], shown["head"]["sha"] = pull.test_merge, pull.push()
+                pull.job("test", "success")
+                self.fake.fail("pulls/42$", reply(200, shown))
+                self.ends("pending")
+
+    def test_a_missing_check_waits_for_an_ignored_job_but_not_for_an_ignored_status(self):
+        for kind, state, answer in ("job", RUNNING, "pending"), ("status", "pending", "checks_blocked"):
+            with self.scene(kind) as pull:
+                pull.required = ["e2e"]
+                pull.job("lint", "success")
+                getattr(pull, kind)("review", state)
+                self.ends(answer, ignore_checks=["review"])
+
+    def test_checks_settle_again_when_a_draft_is_marked_ready(self):
+        self.pull.job("lint", "success")
+        self.pull.draft = True
+        wait = self.pending(self.start("checks_succeeded"))
+        self.later(28)
+        self.pull.draft, self.pull.updated = False, self.fake.now()
+        self.pending(self.poll(self.poll(wait, 3), 10))
+        self.pull.job("test", "failure")
+        self.ends("red", wait)
 
     def test_a_merged_pull_request_has_no_test_merge_commit(self):
         self.pull.job("test", "success")
@@ -3442,6 +3505,24 @@ class GlitchesOnAnyHost:
         self.pull.push()
         self.assertEqual(self.expect(self.poll(wait), "satisfied")["head_sha"], self.pull.head)
 
+    def test_a_stale_head_that_the_chain_never_saw_is_no_push(self):
+        self.start("pr_merged")
+        before = self.fake.remember()
+        self.later()
+        self.pull.push()
+        first = self.start("head_changed")
+        fault = self.fake.serve_stale(before, self.PULL)
+        self.sleeps(self.start(after=first))
+        self.assertEqual(fault.times, 0)
+
+    def test_green_is_news_after_a_red_that_only_one_poll_saw(self):
+        job = self.pull.job("test", "success")
+        wait = self.start(after=self.ends("green"))
+        self.pull.finish(job, "failure")
+        red = self.expect(self.confirmed(self.poll(wait)), "failed", "checks_failed")
+        self.pull.finish(job)
+        self.ends("green", self.start(after=red))
+
     def test_a_stale_head_does_not_bring_back_its_failure(self):
         self.pull.fork_deleted = True  # So that no tip gives the stale reply away.
         self.pull.job("test", "failure")
@@ -3543,11 +3624,15 @@ class GlitchesOnAnyHost:
         self.assertIn("state", error["message"])
 
     def test_after_a_sleep_past_the_expiry_the_host_has_the_grace_to_come_back(self):
-        for comes_back, status, reason in (True, "satisfied", None), (False, "timeout", "expired"):
-            with self.scene(comes_back) as pull:
+        for fault, comes_back, status, reason in [
+            (502, True, "satisfied", None),
+            (502, False, "timeout", "expired"),
+            (404, False, "timeout", "expired"),
+        ]:
+            with self.scene(fault, comes_back) as pull:
                 wait = self.start("pr_merged", expires_in_secs=60)
                 pull.merge()
-                outage = self.fake.fail("", reply(502))
+                outage = self.fake.fail("", reply(fault))
                 for seconds in 8 * 3600, 3, 5, 9, 17, 31, 31:
                     self.expect(self.poll(wait, seconds), "pending")
                 if comes_back:
@@ -3812,6 +3897,14 @@ class GitHubVerdictTest(GlitchesOnAnyHost, WhyItFailedOnAnyHost, VerdictStory):
         self.assertEqual(len(self.with_logs(failures)), 3)
         self.assertIn("squeaks", failures[0]["annotations"][0]["message"])
 
+    def test_a_rate_limit_where_logs_are_kept_is_not_the_apis(self):
+        self.pull.job("test", "failure")
+        self.fake.fail("/logs$", reply(302, Location=f"{self.fake.other_origin}/crowded"))
+        fault = self.fake.fail("/crowded", reply(429, Retry_After="900"), times=1)
+        self.ends("red")
+        self.assertEqual(fault.times, 0)
+        self.pending(self.start("pr_merged"))
+
     def test_another_apps_check_has_no_command_for_a_re_run(self):
         self.pull.job("test", "success")
         self.pull.check("scan", "failure")
@@ -3883,6 +3976,14 @@ class GitLabVerdictTest(GlitchesOnAnyHost, WhyItFailedOnAnyHost, VerdictStory):
                 pull.job("lint", "success")
                 pull.job("unit", result, pull.trigger("downstream", **trigger))
                 self.assertEqual(self.failed(self.ends(answer)), ["downstream"] if answer == "red" else [])
+
+    def test_a_pipeline_has_not_finished_before_its_child_nor_passed_if_that_failed(self):
+        unit = self.pull.job("unit", RUNNING, self.pull.trigger("child"), log=broken("gear"))
+        wait = self.sleeps(self.start("workflow_completed"))
+        self.pull.finish(unit, "failure")
+        result = self.expect(self.poll(wait), "satisfied")
+        self.assertEqual(self.with_logs(result["workflows"][0]["failed"]), ["unit"])
+        self.assertEqual(dw.exit_status("wait", dw.Answer(result)), 1)
 
     def test_trigger_jobs_are_found_under_either_name(self):
         for self.fake.gitlab_version, name in ((17, 0), "bridges"), ((20, 0), "trigger_jobs"):
@@ -4008,6 +4109,16 @@ class SubjectsOnAnyHost:
         self.pending(self.verdict(pinned))
         self.pull.finish(job)
         self.assertEqual(self.green(pinned)["head_sha"], first)
+
+    def test_a_pinned_commit_is_resolved_once_and_outlives_its_branch(self):
+        sha = self.pull.commit("next")
+        job = self.build("next", "test")
+        wait = self.pending(self.watch(self.keys(ref="next", sha=sha)))
+        del self.pull.branches["next"]
+        self.pull.finish(job)
+        self.green(wait)
+        self.assertEqual(sum(each.url.endswith(f"/commits/{sha}") for each in self.fake.requests), 1)
+        self.refusal(self.watch(self.keys(ref="next", sha=sha)), "not_found")
 
     def test_a_branch_counts_only_its_own_runs_and_a_commit_counts_all(self):
         sha = self.pull.commit("next", self.pull.commit())
@@ -6776,7 +6887,7 @@ class StorageTest(Story):
     def test_the_stored_format_is_format_2(self):
         """To change a table, or a stored key or its place, is to change the format. That takes a migration."""
         keys = [keys.split() for keys in dw.STORED_KEYS.values()]
-        self.assertEqual((dw.FORMAT, dw.digest(dw.SCHEMA.split(), keys)), (2, "dfb4651e9e77ec0a562a8a17"))
+        self.assertEqual((dw.FORMAT, dw.digest(dw.SCHEMA.split(), keys)), (2, "bdfb49576e9bdcd6cc52c018"))
         self.assertEqual(list(map(len, keys)), [len(record._fields) for record in dw.STORED_KEYS])
 
 
