@@ -3098,7 +3098,9 @@ class LatestWordTest(VerdictStory):
                 self.ends(answer)
 
     def test_a_named_or_required_job_that_passed_may_be_run_again_by_a_run_that_is_going(self):
-        for filters, event in itertools.product([{"checks": ["test"]}, {"required_only": True}], ["pull_request", "push"]):
+        for filters, event in itertools.product(
+            [{"checks": ["test"]}, {"required_only": True}], ["pull_request", "push"]
+        ):
             with self.scene(filters, event) as pull:
                 pull.required = ["test"]
                 self.play({"test": "success"}, {"build": RUNNING, "event": event})
@@ -6492,7 +6494,9 @@ class FaultsTest(Story):
         self.addCleanup(proxy.server_close)
         self.addCleanup(proxy.shutdown)
         trust = {"SSL_CERT_FILE": pem + ".crt"}
-        blank = "import os; os.environ.update(https_proxy='', no_proxy='${no_proxy}')"  # As a host passes what is unset.
+        blank = (
+            "import os; os.environ.update(https_proxy='', no_proxy='${no_proxy}')"  # As a host passes what is unset.
+        )
         proxied = self.spawn(prelude=blank, **trust, HTTPS_PROXY=f"127.0.0.1:{proxy.server_port}")
         servers = [self.spawn(), self.spawn(**trust), proxied]
         results = [server.call("wait_start", selector=self.selector, condition="pr_merged") for server in servers]
