@@ -584,8 +584,7 @@ class Check(NamedTuple):
     is_own_job: bool = False  # This process is running in it.
     is_behind_others: bool = False  # It cannot start before other jobs have ended.
     needs_second_poll: bool = False  # Its failure may be gone a moment later.
-    # It has ended, but counts as running while its result may be out of date.
-    is_suspended: bool = False
+    is_suspended: bool = False  # It has ended, but counts as running: its result may be stale.
     shown_at: Sequence[str] = ()  # The API's addresses at which a change in it would show.
     job_path: str = ""  # Where the API has its log.
     annotations_path: str = ""
@@ -608,8 +607,7 @@ class Run(NamedTuple):
     created: float = NEVER
     jobs: Sequence[Check] | None = None  # None if they were not read.
     children: Sequence[Run] = ()  # Pipelines that it started, and that count as part of it.
-    # A merge conflict would not have let it start, or makes no difference to it.
-    ran_despite_conflict: bool = False
+    ran_despite_conflict: bool = False  # A merge conflict would have stopped it, or cannot.
 
 
 class Required(NamedTuple):
@@ -669,8 +667,7 @@ class Event(NamedTuple):
     updated_at: float = 0  # Orders its versions. On GitLab a reaction moves it too.
     reactions_tag: str = ""  # Changes whenever the reactions to it do; empty if there are none.
     reactions_until: float = 0  # None of the reactions that the tag covers is later than this.
-    # None if the host was not asked, because no wait needed it.
-    reactions: Sequence[Event] | None = None
+    reactions: Sequence[Event] | None = None  # None if no wait needed them to be asked for.
 
     @property
     def version(self) -> tuple[str, str, str]:
@@ -773,8 +770,7 @@ class Memory(NamedTuple):
     read_at: float
     host_time: float = 0
     age: float = 0  # The wait's own clock, which a jump of the machine's does not move.
-    # The age at which each fact that still stands was first found.
-    first_seen: Mapping[str, float] = {}
+    first_seen: Mapping[str, float] = {}  # The age at which each standing fact was found.
     revision: str = ""  # What the checks are for: the head, the base, and whether it is a draft.
     set_aside: str = ""  # Why the last poll was not believed, if it was not.
 
@@ -783,8 +779,7 @@ class Memory(NamedTuple):
     revision_at: float = 0
     chain_began: float = 0
     chain_host_time: float | None = None  # The same instant by the host's clock.
-    # The `since` under which events were last read; None if they never were.
-    ledger_since: str | None = None
+    ledger_since: str | None = None  # The `since` of the last read of events; None before any.
     # The keys of the facts that the chain has reported, and that still stand.
     reported: Sequence[str] = ()
     missed: Sequence[str] = ()  # Those of them that the last poll did not find.
@@ -1967,8 +1962,7 @@ class Kind(NamedTuple):
     stands: str = AT_ONCE
     remembered: str = WHILE_TRUE_OF_HEAD
     reason: str = ""  # For a wait that it fails.
-    # For `next`. {again} is the call that continues the chain, and {rerun} the host's command.
-    advice: str = ""
+    advice: str = ""  # For `next`. {again} continues the chain; {rerun} is the host's command.
 
 
 FIX_THE_CHECK = "Read checks.failed, push a fix or re-run the check{rerun}, then call {again}."
@@ -2213,8 +2207,7 @@ class Finding(NamedTuple):
     facts: Sequence[Fact] = ()
     details: Json = {}  # Keys for the result.
     progress: str = ""  # A clause for the summary of a pending wait.
-    # The keys of facts that are now false, of a kind that mere absence does not end.
-    disproved: Sequence[str] = ()
+    disproved: Sequence[str] = ()  # Facts now false, of a kind that absence does not end.
     running: bool = False
     probe_at: Sequence[str] = ()  # The addresses at which a change would show.
     events: Ledger = {}  # They go into a final result.
@@ -2861,8 +2854,7 @@ class Verdict(NamedTuple):
     probe_at: Sequence[str] = ()
     ripens_in: float = NEVER  # When a fact that would end the wait will have stood for long enough.
     confirming: bool = False  # That fact needs just a second poll, not a grace that must run out.
-    # It would have ended the wait, but for the cache. Nothing else here holds.
-    needs_fresh_read: bool = False
+    needs_fresh_read: bool = False  # It would end the wait, but for the cache. Ignore the rest.
 
 
 def judgeable(wait: Wait, unread: Iterable[str]) -> list[str]:
@@ -3479,16 +3471,14 @@ class Schedule(NamedTuple):
     polled: float = 0  # When the last poll ended. The delays count from then.
     delay: float = 0  # Until a call that asks about the wait polls.
     engine_delay: float = 0  # Until the engine's thread does.
-    # Until a poll is expected to end the wait. From then on, polls reuse no reply.
-    verdict_delay: float = 0
+    verdict_delay: float = 0  # Until a verdict is due. From then on, polls reuse no reply.
     probe_delay: float = NEVER
     probed: float = 0
     # What the last poll saw at each address that is to be probed.
     fingerprints: Mapping[str, str] = {}
     quiet_polls: int = 0  # In a row, in which nothing changed.
     slowed_to: float = 0  # The interval, if the budget has lengthened it.
-    # It takes long to read, so it shares no poll with waits that need not wait for it.
-    long_discussion: bool = False
+    long_discussion: bool = False  # It is slow to read, so it shares no poll with quick waits.
     error: Json = None
     needs_person: bool = False  # No retry will mend that error.
     consecutive_errors: int = 0  # Of that kind.
@@ -6653,8 +6643,7 @@ class Tracked(NamedTuple):
     claimed: float = 0  # Until then, somebody is polling it.
     awaited: float = 0  # Until then, somebody is awaiting it.
     asked: float = 0  # About when a call last asked about it.
-    # The results, each with an error, that completed its earlier tasks.
-    task_results: Sequence[Json] = ()
+    task_results: Sequence[Json] = ()  # The refusals that completed its earlier tasks.
     is_being_read: bool = False  # By a poll or a probe of this process.
 
 
