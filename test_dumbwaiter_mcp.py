@@ -5436,6 +5436,28 @@ def simulate_at_length(count=2000):
     return status
 
 
+def plot_of(seed):
+    """How a GitHub history begins."""
+    fake = Fake(time.time)
+    fake.open_pull()
+    history = GitHubHistory(seed, fake)
+    history.play(0)
+    return history.plot
+
+
+def without_earlier_runs_that_are_going(runs, latest_word=dw.latest_word):
+    newest = {dw.lane(run): run for run in sorted(runs, key=lambda run: run.id)}
+    return latest_word([run for run in runs if run.check.state != dw.RUNNING or run is newest[dw.lane(run)]])
+
+
+RULES_TAKEN_OUT = {  # By the plot that each rule is for.
+    "another_pull_request": {"is_anothers": lambda *_: False, "lane": lambda run: (run.workflow, run.event)},
+    "quick_twin": {"latest_word": without_earlier_runs_that_are_going},
+    "partly_skipped": {"last_word_on_job": lambda namesakes, rivals: [namesakes[-1][1]]},
+    "late_workflows": {"runs_may_be_late": lambda *_: False},
+}
+
+
 class HistoriesTest(unittest.TestCase):
     maxDiff = None
 
@@ -5444,6 +5466,13 @@ class HistoriesTest(unittest.TestCase):
 
     def test_every_verdict_is_true_and_every_wait_ends_on_gitlab(self):
         self.assertEqual(simulate("gitlab", range(10)), [])
+
+    def test_each_known_false_green_is_caught_when_its_rule_is_taken_out(self):
+        for plot, without in RULES_TAKEN_OUT.items():
+            with self.subTest(plot), mock.patch.multiple(dw, **without):
+                seeds = (seed for seed in range(300) if plot in plot_of(seed))
+                faults = (fault for seed in seeds for fault in simulate("github", [seed]))
+                self.assertTrue(any("false green" in fault for fault in faults))
 
 
 class SimulationTest(Story):
