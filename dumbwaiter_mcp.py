@@ -1806,6 +1806,16 @@ class Selection:
         return [path.rpartition("/")[2] for path in paths]
 
     def note(self) -> str:
+        return join_clauses(" ", self.left_out_note(), self.names_note())
+
+    def names_note(self) -> str:
+        """A name that matches nothing may be a slip, such as a workflow's name for a job's."""
+        if not self.named or any(is_named(check, self.named) for check in self.candidates):
+            return ""
+        names = name_some(check.name for check in self.candidates)
+        return f"The filter names none of the checks so far: {names}." if names else ""
+
+    def left_out_note(self) -> str:
         """Says what was left out, if it failed or if nothing else ran."""
         left_out = [check for check in self.count.foreign if not is_named(check, self.named)]
         if any(check.state != SKIPPED for check in self.candidates):
@@ -2817,7 +2827,7 @@ def doubt_about_head(snapshot: Snapshot, sha: str) -> str:
     if not head:
         return "the head is not known"
     if not head.startswith(sha):
-        return f"the head is {head[:7]}, not {sha[:7]}"
+        return f"the head is {head[:7]}, not {sha[:7]}, which may not have been pushed"
     return ""
 
 
@@ -3068,6 +3078,10 @@ class Decision:
         pull = self.scene.snapshot.open_pull
         if pull and pull.draft:
             remarks.append("it is a draft")
+        request = self.scene.wait.request
+        is_for_runs = "workflow_completed" in request.conditions
+        if CHECKS in self.parts and "workflow" in request.filters and not is_for_runs:
+            remarks.append("the workflow filter was not used, as it is for workflow_completed")
         return join_clauses("; ", *clauses, *remarks)
 
     def pending(self, memory: Memory, entries: Ledger) -> Verdict:
@@ -3219,6 +3233,9 @@ def advise(scene: Scene, kind: str, failures: Sequence[FailureRow]) -> str:
     if kind == "green" and scene.snapshot.open_pull:
         call = start_call(after=wait.id, any_of=["pr_merged", "merge_stalled", "checks_failed"])
         return f"{advice[:-1]}; or, once it is set to merge, {call}."
+    if kind == "green" and (subject.commit or subject.run):  # No push can bring news to this chain.
+        again = start_call(after=wait.id)
+        return f"Go on with your work, as CI passed: there is no more to wait for, unless it is re-run ({again})."
     if kind in ("red", "done") and subject.commit:
         return f'{advice[:-1]}; that call keeps this sha, so after a push add "selector": {{"sha": the new commit}}.'
     if kind in ("red", "done") and subject.run:
@@ -9176,6 +9193,10 @@ def git(*arguments: str) -> str:
     return output_of(["git", *arguments])
 
 
+def is_local_branch(name: str) -> bool:
+    return bool(git("rev-parse", "--verify", "--quiet", f"refs/heads/{name}"))
+
+
 class Remote(NamedTuple):
     provider: str
     project: str
@@ -9279,7 +9300,20 @@ class Checkout:
         }
         return self.engine.provider_for(make_subject(keys, self.engine.settings))
 
+    def plain_target(self, target: str) -> str:
+        """People also name things as git does: HEAD, a commit's bare id, origin/main."""
+        if target in ("HEAD", "@HEAD", "@"):
+            return ""
+        if is_local_branch(target):
+            return target
+        if "sha" in revision_keys(target) and not target.isdigit():
+            return f"@{target}"
+        remote, _, branch = target.partition("/")
+        is_at_home = branch and remote in self.remotes and self.remote(remote) == self.home
+        return f"@{branch}" if is_at_home else target
+
     def resolve(self, target: str, sha: str) -> Json:
+        target = self.plain_target(target)
         if re.fullmatch(r"[#!]?[0-9]+", target):
             return self.subject(self.home, pr=target.lstrip("#!"), sha=sha)
         if target.startswith("@"):
@@ -9304,8 +9338,7 @@ class Checkout:
         number = patiently(lambda: self.provider(self.home, name).find_pull(name, source.project))
         if number:
             return self.subject(self.home, pr=number, sha=sha)
-        is_ours = git("rev-parse", "--verify", "--quiet", f"refs/heads/{branch}")
-        remote = source if is_ours else self.home
+        remote = source if is_local_branch(branch) else self.home
         if or_commit and not self.has_branch(remote, name):
             return self.subject(remote, sha=sha)
         return self.subject(remote, ref=name, sha=sha)
@@ -9461,7 +9494,25 @@ def perform(options: Any, tools: Tools, call: Call) -> Answer:
     except Failure as failure:
         message = tools.settings.redact(str(failure)).replace(RETRIES_BY_ITSELF, "Try again later.")
         return failed_call(Failure(failure.kind, message))
-    return tools.call(name, arguments, call)
+    given = tools.call(name, arguments, call)
+    error = given.result.get("error")
+    if given.is_error and error["kind"] == "not_found":
+        hint = tools.settings.redact(
+            likely_slip(options.target.strip(), arguments.get("selector", {}))
+        )
+        error["message"] = join_clauses(" ", hint, error["message"])
+    return given
+
+
+def likely_slip(target: str, selector: Json) -> str:
+    """Why the host may not know a subject that was worked out from the checkout."""
+    if "url" in selector or "pr" in selector:
+        return ""
+    if "sha" in selector:
+        return f"Has {one_line(selector['sha'], 7)} been pushed?"
+    if target != selector.get("ref"):
+        return ""
+    return f"{one_line(target)} is not a condition (see wait --help), so it was taken for a branch."
 
 
 def indented(words: str) -> Iterator[str]:
@@ -9513,6 +9564,9 @@ def result_lines(result: Json) -> Iterator[str]:
         reason = f" ({result['reason']})" if "reason" in result else ""
         yield f"{status}{reason}: {result['summary']}"
     yield from detail_lines(result)
+    # The rest of `next` is a tool call, which is of no use at a shell.
+    if rerun := re.search(r"\((to re-run: [^()]+)\)", result.get("next", "")):
+        yield rerun[1]
     if "next_offset" in result:
         yield f"more events: status {result['wait_id']} --offset {result['next_offset']}"
     if "wait_id" in result:

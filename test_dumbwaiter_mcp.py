@@ -3297,6 +3297,11 @@ class WhatIsRequiredTest(VerdictStory):
                 pull.status("jenkins", "success")
                 self.expect(self.poll(self.poll(self.start("checks_succeeded", checks=named))), "satisfied")
 
+    def test_a_filter_that_selects_nothing_says_so(self):
+        self.pull.job("unit", "success")
+        self.assertIn("unit", self.note(self.ends("checks_blocked", says="unti", checks=["unti"])))
+        self.ends("green", says="workflow filter was not used", workflow="release.yml")
+
     def test_a_workflow_answers_to_its_file_name_when_its_path_has_a_ref(self):
         for ref in "main", "refs/heads/release/v1":
             with self.scene(ref) as pull:
@@ -4362,6 +4367,7 @@ class MergesOnAnyHost:
         landed = self.expect(go_on(merged, pull.merge_commit[:7]), "satisfied", says="main")
         self.assertEqual((landed["ref"], landed["head_sha"]), ("main", pull.merge_commit))
         self.assertEqual(landed["checks"], {"state": "success", "total": 1, "passed": 1})
+        self.assertIn("no more to wait for", landed["next"])
 
 
 class GitHubSubjectsTest(SubjectsOnAnyHost, MergesOnAnyHost, SubjectStory):
@@ -6033,7 +6039,17 @@ class CheckoutsOnAnyHost:
         for where in ["-b", "main"], ["-b", "only-here"], ["--detach"]:
             with self.subTest(where):
                 self.git("checkout", *where)
-                self.assertIn("push", self.ended(self.launch("wait"), 2).err)
+                self.assertRegex(self.ended(self.launch("wait"), 2).err, r"^dumbwaiter: Has \w{7} been pushed")
+
+    def test_a_word_that_is_no_condition_and_no_branch_says_so(self):
+        self.check_out("main")
+        self.assertIn("checks_suceeded is not a condition", self.ended(self.launch("wait", "checks_suceeded"), 2).err)
+
+    def test_head_is_no_target_and_a_red_comes_with_the_command_for_a_re_run(self):
+        self.check_out(self.pull.branch)
+        self.pull.push(sha=self.push())
+        self.pull.job("test", "failure")
+        self.assertRegex(self.ended(self.launch("wait", "@HEAD"), 1).out, r"[#!]42: test(?s:.*)\nto re-run: g")
 
     def test_with_no_open_pull_request_it_is_the_branch_and_with_no_branch_the_commit(self):
         self.check_out(self.pull.branch)
@@ -6063,6 +6079,8 @@ class CheckoutsOnAnyHost:
             "main": "main",
             "@v1.2": "tag",
             f"@{old[:7]}": "tag",
+            old[:12]: "tag",
+            "origin/main": "main",
         }
         children = {target: self.launch("wait", target, "--json") for target in targets}
         for target, child in children.items():
