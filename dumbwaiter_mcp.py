@@ -394,9 +394,8 @@ def unset_blank_network_variables() -> None:
     """Python reads these itself, and takes a blank one to mean no certificates, or no proxy."""
     env = Environment(os.environ)
     for name in list(os.environ):
-        if re.fullmatch(r"SSL_CERT_(FILE|DIR)|(?i:https?|no)_(?i:proxy)", name) and not env.get(
-            name
-        ):
+        is_for_network = re.fullmatch(r"SSL_CERT_(FILE|DIR)|(?i:https?|no)_(?i:proxy)", name)
+        if is_for_network and not env.get(name):
             del os.environ[name]
 
 
@@ -921,9 +920,8 @@ def is_dull(batch: Sequence[str]) -> bool:
     """
     text = compiled(f"\n{LOG_STAMP}").sub("\n", "\n" + "\n".join(batch))
     text = compiled(LOG_COLOUR).sub("", text)
-    if has_bad_word(text) or any(
-        mark in text for mark in ("Error", "Exception", "##[", "section_", "Post job")
-    ):
+    marks = "Error", "Exception", "##[", "section_", "Post job"
+    if has_bad_word(text) or any(mark in text for mark in marks):
         return False
     return not any(map(compiled(BAD_SHAPE).match, text.split("\n")))
 
@@ -962,9 +960,8 @@ def cleaned_lines(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
 def line_grade(line: str) -> int:
     """HEADLINE, REASON, HINT, or 0 for a line that tells of no failure."""
     sounds_bad = has_bad_word(line)
-    if not (
-        sounds_bad or "Error" in line or "Exception" in line or compiled(BAD_SHAPE).match(line)
-    ):
+    names_error = "Error" in line or "Exception" in line
+    if not (sounds_bad or names_error or compiled(BAD_SHAPE).match(line)):
         return 0
     line = line[:MAX_SHOWN_CHARS]
     if line.startswith(EXIT_MARKS) or re.search(PASSED_LINE, line) or re.match(FILLER_LINE, line):
@@ -4477,9 +4474,8 @@ class Client:
         try:
             for _ in range(1 + MAX_REDIRECTS):
                 began = time.monotonic()
-                with self.connections.exchange(
-                    self.prepared(request._replace(url=url), scope, anywhere)
-                ) as response:
+                outgoing = self.prepared(request._replace(url=url), scope, anywhere)
+                with self.connections.exchange(outgoing) as response:
                     answer = Response(request.url, response.status, response.headers, b"", home)
                     self.observe(url, answer, scope, time.monotonic() - began)
                     if response.status >= 400 and not self.is_ours(url):
@@ -5015,9 +5011,8 @@ class GitHub(Provider):
         repo = f"/repos/{url_path(source['full_name'].name())}"
         options = Options(refusals=(403, 404, 409, 451), kind=f"{repo.lower()} refs", again=True)
         with suppress(Refused):
-            return self.client.get(f"{repo}/git/ref/heads/{url_path(pull.branch)}", options)[
-                "object"
-            ]["sha"].commit()
+            ref = self.client.get(f"{repo}/git/ref/heads/{url_path(pull.branch)}", options)
+            return ref["object"]["sha"].commit()
         return ""
 
     def find_pull(self, branch: str, source_project: str) -> int:
@@ -5378,9 +5373,8 @@ class GitHub(Provider):
 
     def protected_checks(self, base: str) -> list[tuple[str, int]]:
         options = self.optional("branches", 403, 404, max_age=RULES_SECS)
-        required = self.client.get(f"{self.repo}/branches/{base}", options)["protection"][
-            "required_status_checks"
-        ]
+        branch = self.client.get(f"{self.repo}/branches/{base}", options)
+        required = branch["protection"]["required_status_checks"]
         if required["enforcement_level"].text("") == "off":
             return []
         apps = {name.text(): 0 for name in required["contexts"].rows(optional=True)}
@@ -5536,9 +5530,8 @@ class GitHub(Provider):
 
     def event(self, kind: str, row: Field, created: str = "created_at", **more: Json) -> Event:
         reactions = row["reactions"]
-        contents = sorted(reactions.expect(dict, "an object", {}).keys() - {"url", "total_count"})[
-            :20
-        ]
+        keys = reactions.expect(dict, "an object", {}).keys()
+        contents = sorted(keys - {"url", "total_count"})[:20]
         counts = {
             capped(each, 20): reactions[each].number() for each in contents if reactions[each]
         }
@@ -5762,9 +5755,8 @@ class GitLab(Provider):
         branches = f"/projects/{source}/repository/branches"
         options = Options(refusals=(403, 404), kind=branches, again=True)
         with suppress(Refused):
-            return self.client.get(f"{branches}/{url_path(pull.branch, safe='')}", options)[
-                "commit"
-            ]["id"].commit()
+            branch = self.client.get(f"{branches}/{url_path(pull.branch, safe='')}", options)
+            return branch["commit"]["id"].commit()
         return ""
 
     def find_pull(self, branch: str, source_project: str) -> int:
@@ -6177,9 +6169,8 @@ class GitLab(Provider):
         )
         updated = row["updated_at"].time()  # An emoji moves it, so it does not mean an edit.
         tag = row["updated_at"].text() if updated != event.at else ""
-        return event._replace(updated_at=updated, reactions_tag=tag, reactions_until=updated), row[
-            "author"
-        ]
+        event = event._replace(updated_at=updated, reactions_tag=tag, reactions_until=updated)
+        return event, row["author"]
 
     def code(self, position: Field) -> Json:
         is_removed = position["old_line"] and not position["new_line"]
@@ -6190,9 +6181,8 @@ class GitLab(Provider):
 
     def emoji(self, row: Field, **more: Json) -> tuple[Event, Field]:
         user = row["user"]
-        return make_event(
-            "reaction", row, user["username"], row["created_at"], content=row["name"].text(), **more
-        ), user
+        more["content"] = row["name"].text()
+        return make_event("reaction", row, user["username"], row["created_at"], **more), user
 
     def completed(self, event: Event, author: Field, needs: Needs) -> Event:
         """Adds what takes further requests: whether the author is a bot, and the reactions."""
@@ -6643,9 +6633,8 @@ class Database:
             if self.path != os.path.abspath(DEFAULT_DB):
                 # The user chose this folder, and it is theirs.
                 return
-        with open(
-            os.path.join(folder, ".gitignore"), "a+", encoding="utf-8", errors="replace"
-        ) as file:
+        path = os.path.join(folder, ".gitignore")
+        with open(path, "a+", encoding="utf-8", errors="replace") as file:
             file.seek(0)
             lines = file.read().split("\n")
             if line not in lines and "*" not in lines:
@@ -6704,9 +6693,8 @@ class Store:
             return
         with suppress(Failure), self.transaction(write=True, patience=0.05) as db:
             db.execute("DELETE FROM replies WHERE used < ?", (time.time() - DAY,))
-            if db.execute(
-                "DELETE FROM waits WHERE ended < ?", (time.time() - KEEP_RESULTS,)
-            ).rowcount:
+            old = db.execute("DELETE FROM waits WHERE ended < ?", (time.time() - KEEP_RESULTS,))
+            if old.rowcount:
                 db.execute("DELETE FROM ledger WHERE chain NOT IN (SELECT chain FROM waits)")
             self.swept = time.monotonic()
 
@@ -6784,9 +6772,8 @@ class Store:
             self.check_room(db, after)
             previous = self.end(db, after, replaced_by=draft.id)
             wait = begin(draft.id, draft.request, draft.created, previous)
-            if db.execute(
-                "SELECT 1 FROM waits WHERE chain = ? AND step >= ?", (wait.chain, wait.step)
-            ).fetchone():
+            query = "SELECT 1 FROM waits WHERE chain = ? AND step >= ?"
+            if db.execute(query, (wait.chain, wait.step)).fetchone():
                 wait = self.fork_chain(db, wait)
             insert_wait(db, wait, asked=wait.created)
             previous_knows_more = previous is not None and previous.memory.read_at > draft.created
@@ -6836,9 +6823,8 @@ class Store:
 
     def write_entries(self, db: sqlite3.Connection, chain: str, entries: Ledger) -> None:
         for key, entry in entries.items():
-            old = db.execute(
-                "SELECT * FROM ledger WHERE chain = ? AND key = ?", (chain, key)
-            ).fetchone()
+            query = "SELECT * FROM ledger WHERE chain = ? AND key = ?"
+            old = db.execute(query, (chain, key)).fetchone()
             # A delivered event is kept, for a fork.
             data = decode(Entry, old["entry"]).data if old else None
             stored = encode(entry._replace(data=data or entry.data, delivered=False))
@@ -6940,9 +6926,8 @@ class Store:
             if is_resting or theirs.long_discussion != schedule.long_discussion:
                 continue
             candidates.append(row)
-            if is_leased(row["awaited"], self.awaited_secs, now) or (
-                by_engine and row["due"] <= now
-            ):
+            is_awaited = is_leased(row["awaited"], self.awaited_secs, now)
+            if is_awaited or (by_engine and row["due"] <= now):
                 parts.update(row["parts"].split())
         return [row["id"] for row in candidates if parts.issuperset(row["parts"].split())]
 
@@ -8888,9 +8873,8 @@ class Methods:
         meta = member(exchange.params, "_meta")
         if exchange.method == "initialize":
             return False
-        if any(
-            meta.get(META + key) is not None for key in ("protocolVersion", "clientCapabilities")
-        ):
+        keys = META + "protocolVersion", META + "clientCapabilities"
+        if any(meta.get(key) is not None for key in keys):
             return True
         if self.revision in HANDSHAKE_REVISIONS:
             return bool(exchange.method == "server/discover")
@@ -9285,9 +9269,8 @@ class Checkout:
                 names.insert(0, name)
                 branch = destination[len(prefix) :]
         remotes = filter(None, map(self.remote, filter(None, names)))
-        return next(
-            (each for each in remotes if each.provider == self.home.provider), self.home
-        ), branch
+        on_our_host = (each for each in remotes if each.provider == self.home.provider)
+        return next(on_our_host, self.home), branch
 
     def subject(self, remote: Remote, **keys: Json) -> Json:
         """The arguments of wait_start."""
