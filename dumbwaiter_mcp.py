@@ -854,7 +854,8 @@ BAD_WORDS = frozenset(
 )
 WORDS_ONLY = re.sub(rb"[^\w/-]", b" ", bytes(range(256))).lower()  # A table for bytes.translate.
 HEADING = r"\s*(?:[●✕✖✗✘×⨯❌]|\d+\)|_+(?= \S.* _+$)) "  # How test runners list their failures.
-BAD_SHAPE = rf"{HEADING}|[Ee]:? |\s*[^\s:]+:\d+:"  # Or a letter for "error", or a file and line.
+POINTER = r"\s*--> \S+:\d"  # Gives the place of the message above it, which may have no bad word.
+BAD_SHAPE = rf"{HEADING}|{POINTER}|[Ee]:? |\s*[^\s:]+:\d+:"  # Or an E for "error", or file:line.
 HEADLINE_LINE = (
     rf"^{HEADING}|^##\[error|\bFAIL(?:ED|URE)?\b|^\W*(?:not ok|Failed (?!to))"
     r"|\.Failed|panic(?::|ked)|wrong:"
@@ -972,7 +973,7 @@ def line_grade(line: str) -> int:
         return 0
     if re.search(REASON_LINE, line) and not re.search(PROGRAM_LOG_LINE, line):
         return REASON
-    return HINT if sounds_bad else 0
+    return HINT if sounds_bad or re.match(POINTER, line) else 0
 
 
 def tells_of_failure(line: str) -> bool:

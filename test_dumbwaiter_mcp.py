@@ -4600,6 +4600,10 @@ class ExcerptTest(unittest.TestCase):
         passage = "--- FAIL: TestTurn (0.00s)", "    got 3 teeth", "    want 4 teeth"
         self.assertIn("\n".join(passage), self.excerpt(*self.CHATTER, *passage, *self.CHATTER))
 
+    def test_the_message_above_a_pointer_comes_with_it(self):
+        passage = "F401 `os` imported but unused", " --> src/gear.py:1:8"
+        self.assertIn("\n".join(passage), self.excerpt(*self.CHATTER, *passage, *self.CHATTER))
+
     def test_no_one_kind_of_noise_crowds_the_cause_out(self):
         cause = "AssertionError: the gear is bent"
         names = ["".join(letters) for letters in itertools.product("abcdef", repeat=3)]
