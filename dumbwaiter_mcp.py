@@ -914,6 +914,14 @@ def has_bad_word(text: str) -> bool:
     return not BAD_WORDS.isdisjoint(words)
 
 
+def names_error(text: str) -> bool:
+    return "Error" in text or "Exception" in text
+
+
+def has_runners_mark(text: str) -> bool:
+    return "##[" in text or "section_" in text or "Post job" in text
+
+
 def is_dull(batch: Sequence[str]) -> bool:
     """Whether no line here could be graded, or divide the steps.
 
@@ -921,8 +929,7 @@ def is_dull(batch: Sequence[str]) -> bool:
     """
     text = compiled(f"\n{LOG_STAMP}").sub("\n", "\n" + "\n".join(batch))
     text = compiled(LOG_COLOUR).sub("", text)
-    marks = "Error", "Exception", "##[", "section_", "Post job"
-    if has_bad_word(text) or any(mark in text for mark in marks):
+    if has_bad_word(text) or names_error(text) or has_runners_mark(text):
         return False
     return not any(map(compiled(BAD_SHAPE).match, text.split("\n")))
 
@@ -961,8 +968,7 @@ def cleaned_lines(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
 def line_grade(line: str) -> int:
     """HEADLINE, REASON, HINT, or 0 for a line that tells of no failure."""
     sounds_bad = has_bad_word(line)
-    names_error = "Error" in line or "Exception" in line
-    if not (sounds_bad or names_error or compiled(BAD_SHAPE).match(line)):
+    if not (sounds_bad or names_error(line) or compiled(BAD_SHAPE).match(line)):
         return 0
     line = line[:MAX_SHOWN_CHARS]
     if line.startswith(EXIT_MARKS) or re.search(PASSED_LINE, line) or re.match(FILLER_LINE, line):
@@ -1031,8 +1037,7 @@ class StepLog:
         turns = list(in_turns(reversed(ending), 0))
         for grade, passages in self.passages.items():
             for index, (entry, before, *after) in enumerate(passages.values()):
-                # From both ends inwards, but more slowly from the first, since the last is oftener
-                # the cause.
+                # From both ends inwards, and a little faster from the last.
                 turn = grade * min(1.5 * index + 0.5, len(passages) - index - 0.5)
                 turns.append((turn, entry))
                 neighbours = [*after[:2], before, *after[2:]]
@@ -1065,7 +1070,7 @@ def log_steps(lines: Iterable[str], began: str) -> Iterator[StepLog]:
         # its settings.
         command = previous[len(STEP_TITLE) :] if STEP_TITLE in previous else ""
         is_echo = command and line in (command, "with:", "env:", "##[endgroup]")
-        is_marked = "##[" in line or "section_" in line or "Post job" in line
+        is_marked = has_runners_mark(line)
         if is_echo or (is_marked and re.search(SCRIPT_SECTION, line)):
             yield step
             step = StepLog(now)
@@ -1532,9 +1537,11 @@ def yield_if_cancelled(run: Run, runs: Sequence[Run]) -> Run:
 
 def was_skipped(name: str, jobs: Sequence[Check]) -> bool:
     """A matrix that is skipped is never expanded, so it stands for all its legs under one name."""
-    namesakes = [job for job in jobs if job.name == name]
-    legs = [job for job in jobs if matrix_name(job.name) == matrix_name(name)]
-    return {job.state for job in namesakes or legs} == {SKIPPED}
+    states = {job.state for job in jobs if job.name == name}
+    if not states:
+        matrix = matrix_name(name)
+        states = {job.state for job in jobs if matrix_name(job.name) == matrix}
+    return states == {SKIPPED}
 
 
 def suspend_gate(jobs: Sequence[Check]) -> list[Check]:
@@ -1707,13 +1714,15 @@ def may_yet_repeat(run: Run, checks: Sequence[Check]) -> bool:
     """Whether a run is going that has not yet queued one of these jobs, though its workflow has
     such a job.
     """
+    if run.check.state != RUNNING:
+        return False
     queued = {job.name for job in run.jobs or ()}
     expected = {
         check.name
         for check in checks
         if check.workflow_id == run.workflow and check.state == PASSED
     }
-    return run.check.state == RUNNING and not expected <= queued
+    return not expected <= queued
 
 
 class Selection:
@@ -2902,7 +2911,7 @@ def judge(
     memory = decision.memory()
     if not decision.deciding:
         return decision.pending(memory, entries)
-    is_about_commit = not parts.isdisjoint(ABOUT_COMMIT)
+    is_about_commit = TIP in parts
     if is_about_commit and snapshot.took > settings.slow and wait.memory.set_aside != "slow":
         return set_aside(wait._replace(memory=memory), "slow", settings)._replace(entries=entries)
     if is_about_commit and snapshot.reused_replies:
