@@ -3649,10 +3649,11 @@ def within_budget(schedule: Schedule, budget_wait: float, settings: Settings) ->
     nothing.
     """
     wanted = min(schedule.delay, schedule.probe_delay)
+    delay = max(schedule.delay, budget_wait)
+    if schedule.probe_delay < budget_wait:
+        delay = schedule.delay + budget_wait
     return schedule._replace(
-        delay=schedule.delay + budget_wait
-        if schedule.probe_delay < budget_wait
-        else max(schedule.delay, budget_wait),
+        delay=delay,
         engine_delay=max(schedule.engine_delay, budget_wait),
         probe_delay=max(schedule.probe_delay, budget_wait),
         slowed_to=budget_wait if budget_wait > wanted + settings.confirm else 0,
@@ -4131,13 +4132,12 @@ def token_advice(account: Account, status: int, rights: str) -> str:
 
 def refusal_message(response: Response, account: Account, rights: str, settings: Settings) -> str:
     wanted = quoted(response.headers.get("X-Accepted-GitHub-Permissions", ""), settings)
+    may_be_absent = response.status not in (401, 403)
     return join_clauses(
         " ",
         f"The API answered {response.status}{hosts_words(response, settings)} for {address(response.url)}.",
         f"It asks for a permission{wanted}." if wanted else "",
-        ""
-        if response.status in (401, 403)
-        else "Check the selector, and that what it names has been pushed.",
+        "Check the selector, and that what it names has been pushed." if may_be_absent else "",
         token_advice(account, response.status, rights),
     )
 
@@ -5135,6 +5135,8 @@ class GitHub(Provider):
     def check(self, key: str, row: Field, name: str, conclusion: str) -> Check:
         state = self.STATES.get(conclusion, BLOCKED)
         began = (row["started_at"] or row["created_at"]).time(NEVER)
+        finished = row["completed_at"] or row["updated_at"]
+        unknown_result = f"ended as {one_line(conclusion)}, which is no known result"
         return Check(
             id=key,
             name=name,
@@ -5142,12 +5144,8 @@ class GitHub(Provider):
             conclusion=conclusion,
             url=(row["html_url"] or row["target_url"]).link(),
             began=began,
-            ended=NEVER
-            if state == RUNNING
-            else (row["completed_at"] or row["updated_at"]).time(began),
-            obstacle=f"ended as {one_line(conclusion)}, which is no known result"
-            if state == BLOCKED
-            else "",
+            ended=NEVER if state == RUNNING else finished.time(began),
+            obstacle=unknown_result if state == BLOCKED else "",
             shown_at=[row.url],
         )
 
@@ -5184,9 +5182,7 @@ class GitHub(Provider):
             workflow=str(row["workflow_id"].number()),
             path=path,
             event=event,
-            trigger=BY_SCAN
-            if path.startswith("dynamic/github-code-scanning/")
-            else self.TRIGGERS.get(event, BY_OTHER),
+            trigger=self.trigger(event, path),
             branch=row["head_branch"].text("", 2000),
             created=created,
             ran_despite_conflict=event == "pull_request",
@@ -5194,6 +5190,12 @@ class GitHub(Provider):
         # Without one, no check run is known as its job.
         suite = row["check_suite_id"].number(0) or -run_id
         return GitHubRun(run, suite, is_waiting=status == "waiting", rerun_at=rerun_at)
+
+    def trigger(self, event: str, path: str) -> str:
+        """Code scanning shares its event with Copilot's review, so only its path tells."""
+        if path.startswith("dynamic/github-code-scanning/"):
+            return BY_SCAN
+        return self.TRIGGERS.get(event, BY_OTHER)
 
     def rerun_command(self, run_id: int) -> str:
         """It names the repository, so that it works from any folder."""
@@ -5210,14 +5212,13 @@ class GitHub(Provider):
         output = row["output"]
         said = (output[key].text("", MAX_EXCERPT_CHARS) for key in ("title", "summary"))
         has_annotations = output["annotations_count"].number(1) > 0
+        annotations_path = f"{self.repo}/check-runs/{job_id}/annotations"
         check = self.check(f"job-{job_id}", row, row["name"].text(), row["conclusion"].text("", 40))
         check = check._replace(
             summary=join_clauses("\n", *said)[:MAX_EXCERPT_CHARS],
             app=row["app"]["id"].number(0),
             job_path=f"{self.repo}/actions/jobs/{job_id}" if is_actions else "",
-            annotations_path=f"{self.repo}/check-runs/{job_id}/annotations"
-            if has_annotations
-            else "",
+            annotations_path=annotations_path if has_annotations else "",
         )
         return GitHubJob(
             check=check,
@@ -5981,9 +5982,8 @@ class GitLab(Provider):
             )
         except Refused:
             whole = as_optional(run.check) if optional else run.check
-            return run._replace(
-                check=whole
-            ), "A pipeline's jobs are refused to this token, so its status was used."
+            note = "A pipeline's jobs are refused to this token, so its status was used."
+            return run._replace(check=whole), note
 
         whole = run.check._replace(shown_at=[*run.check.shown_at, self.client.first_page(path)])
         jobs = [self.script_job(job, whole, project, optional) for job in rows]
@@ -6069,14 +6069,14 @@ class GitLab(Provider):
 
     def script_job(self, row: Field, pipeline: Check, project: str, optional: bool) -> Check:
         job_id = row["id"].number()
+        is_running = row["status"].text() == "running"
         home = re.fullmatch(
             rf"{re.escape(self.client.account.web)}/([\w./+-]+)/-/jobs/\d+", row["web_url"].link()
         )
         return self.job(row, pipeline, optional)._replace(
             # Nothing says that a job will be retried, but the retry is made at once.
             needs_second_poll=True,
-            is_own_job=str(job_id) == self.client.settings.own_job.id
-            and row["status"].text() == "running",
+            is_own_job=is_running and str(job_id) == self.client.settings.own_job.id,
             job_path=f"{project}/jobs/{job_id}",
             rerun_command=f"glab ci retry {job_id} -R {home[1] if home else self.subject.project}",
         )
@@ -8778,11 +8778,11 @@ class Task:
             updated = max(wait.created, wait.outcome.ended, self.tracked.schedule.polled)
             given = answer(self.tracked, settings)
             status = self.STATUSES.get(wait.outcome.status, "completed")
+        error = given.result.get("error")
         fields = {
             "taskId": f"{wait.id}.{self.number}",
             "status": status,
-            "statusMessage": given.result.get("error", {}).get("message")
-            or given.result["summary"],
+            "statusMessage": error["message"] if error else given.result["summary"],
             "createdAt": format_time(wait.created),
             "lastUpdatedAt": format_time(updated),
             "ttlMs": int((wait.request.lifetime + KEEP_RESULTS) * 1000),
