@@ -7050,15 +7050,21 @@ class ProcessesTest(Story):
     def test_kill_9_at_random_moments_loses_no_wait_and_no_event(self):
         chance, returned = random.Random(5), {}
         ids = [self.start("comment_received")["wait_id"]]
-        for _ in range(10):
+
+        def hear_a_comment(server):
+            self.pull.comment(f"comment {len(self.pull.comments)}")
+            returned[ids[-1]] = server.call("wait_await", wait_id=ids[-1])
+            ids.append(server.call("wait_start", after=ids[-1])["wait_id"])
+
+        for life in range(10):
             server = self.spawn(engine=1, poll_min_secs=0.01)
             server.reply_to(server.hello)
+            if life % 3 == 0:  # On a slow machine, every kill could come before the first result.
+                hear_a_comment(server)
             threading.Timer(chance.uniform(0, 0.25), server.child.kill).start()
             with contextlib.suppress(EOFError, OSError):
                 while True:
-                    self.pull.comment(f"comment {len(self.pull.comments)}")
-                    returned[ids[-1]] = server.call("wait_await", wait_id=ids[-1])
-                    ids.append(server.call("wait_start", after=ids[-1])["wait_id"])
+                    hear_a_comment(server)
         wait = {"wait_id": ids[-1]}
         for _ in range(2):
             wait = self.start(after=self.poll(wait))
