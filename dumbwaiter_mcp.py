@@ -583,14 +583,21 @@ class Check(NamedTuple):
     is_own_job: bool = False  # This process is running in it.
     is_behind_others: bool = False  # It cannot start before other jobs have ended.
     needs_second_poll: bool = False  # Its failure may be gone a moment later.
-    is_suspended: bool = False  # It has ended, but counts as running: its result may be stale.
+    suspended_result: str = ""  # How it ended, if it counts as running because that may be stale.
     shown_at: Sequence[str] = ()  # The API's addresses at which a change in it would show.
     job_path: str = ""  # Where the API has its log.
     annotations_path: str = ""
     rerun_command: str = ""
 
     def suspended(self) -> Check:
-        return self._replace(state=RUNNING, is_suspended=True)
+        return self._replace(state=RUNNING, suspended_result=self.suspended_result or self.state)
+
+    def resumed(self) -> Check:
+        if not self.suspended_result:
+            return self
+        return self._replace(
+            state=self.suspended_result, suspended_result="", needs_second_poll=True
+        )
 
 
 class Run(NamedTuple):
@@ -681,6 +688,7 @@ class Stance(NamedTuple):
     state: str  # approved, changes_requested or dismissed.
     commit: str = ""
     review: Event | None = None
+    given_at: str = ""  # Where there is no review, this tells a reviewer's stances apart.
 
 
 class Snapshot(NamedTuple):
@@ -1296,6 +1304,7 @@ def revised_entry(event: Event, before: Entry | None, is_new: bool) -> Entry:
         entry = entry._replace(data=event.data)
     if not before:
         return entry
+    entry = entry._replace(unlisted=before.unlisted)  # A glitch may have left them unlisted still.
     if before.data or before.delivered:
         entry = entry._replace(data=before.data, delivered=before.delivered)
     if before.body_digest == event.body_digest:
@@ -1397,7 +1406,7 @@ def undelivered(wait: Wait, ledger: Ledger) -> tuple[dict[str, Entry], int]:
 #
 #     Whose is it?             belongs(), without_own_job()
 #     Is it the latest word?   latest_word()
-#     Will it end?             mark_blocked(), applied first, as the others ask what is going
+#     Will it end?             mark_blocked(), resume_if_idle(); early, as the others ask what is going
 #
 # count_checks() asks all three. Where the host leaves an answer unclear, the check counts: a wrong
 # red costs a look, and a wrong green a bad merge.
@@ -1430,7 +1439,8 @@ def is_anothers(run: Run, subject: Subject, pull: PullRequest | None) -> bool:
     if run.trigger in (BY_SCAN, BY_HOST):  # What these call their branch is no guide.
         return False
     if not pull:
-        return subject.kind == REF and run.branch not in ("", subject.ref)
+        bare_ref = re.sub(r"^(heads|tags)/", "", subject.ref)  # Hosts resolve heads/main as main.
+        return subject.kind == REF and run.branch not in ("", subject.ref, bare_ref)
     if run.trigger == BY_PUSH:  # The host itself counts a push of the commit to any branch.
         return False
     if run.trigger == BY_PULL_REQUEST and run.created < pull.created:
@@ -1580,13 +1590,18 @@ def last_result(spoken: Sequence[tuple[Run, Check]], rivals: Sequence[Run]) -> l
     if not ended:
         return []
     last, _ = max(ended, key=lambda pair: (pair[1].ended, pair[0].id))
-    if any(run.id > last.id and job.state == RUNNING for run, job in spoken):
+    if any(is_later(run, last) and job.state == RUNNING for run, job in spoken):
         # It is being run again.
         return []
     results = [job for run, job in ended if run is last]
-    if any(run.id > last.id and run.check.state == RUNNING for run in rivals):  # It may yet be.
+    if any(is_later(run, last) and run.check.state == RUNNING for run in rivals):  # It may yet be.
         return [job if job.state == PASSED else job.suspended() for job in results]
     return results
+
+
+def is_later(run: Run, other: Run) -> bool:
+    """An old run that is re-run keeps its id, so there its start tells."""
+    return run.id > other.id or other.check.ended < run.check.began < NEVER
 
 
 def says_more_than_its_jobs(run: Run) -> bool:
@@ -1621,9 +1636,15 @@ def as_check(run: Run) -> Check:
 
 
 def current_runs(runs: Sequence[Run]) -> list[Run]:
-    """The runs whose own result stands, for those who ask about runs and not about jobs."""
+    """The runs whose own result stands, for those who ask about runs and not about jobs.
+
+    A failed one stands for as long as one of its failed jobs does.
+    """
+    failures = {check.id for check in latest_word(runs) if check.state == FAILED}
 
     def stands(run: Run) -> bool:
+        if run.check.state == FAILED and any(job.id in failures for job in run.jobs or ()):
+            return True
         if run.check.state == CANCELLED and successors(run, runs):
             return False
         rivals = [other for other in runs if lane(other) == lane(run)]
@@ -1656,6 +1677,18 @@ def mark_blocked(run: Run, now: float) -> Run:
     return run
 
 
+def resume_if_idle(run: Run) -> Run:
+    """A re-run may replace the jobs of its earlier attempt, so they are suspended while it goes.
+
+    But if it is waiting for a person, or for this very process, it will replace no more of them.
+    """
+    if run.check.state == RUNNING or not run.jobs:
+        return run
+    if any(job.state == RUNNING and not job.suspended_result for job in run.jobs):
+        return run
+    return run._replace(jobs=[job.resumed() for job in run.jobs])
+
+
 def block_if_running(check: Check, obstacle: str) -> Check:
     if check.state != RUNNING:
         return check
@@ -1683,7 +1716,7 @@ def count_checks(ci: CI, subject: Subject, pull: PullRequest | None, now: float)
     own = []
     for run in ci.runs:
         own += own_jobs(run)
-        counted = without_own_job(mark_blocked(run, now))
+        counted = resume_if_idle(without_own_job(mark_blocked(run, now)))
         if belongs(run, subject, pull, ci.required):
             ours.append(counted)
         else:
@@ -1736,6 +1769,7 @@ class Selection:
         self.has_requirements = bool(required.checks or required.workflows)
         self.required_only = self.has_requirements and bool(filters.get("required_only"))
         self.is_by_name = bool(self.named or self.required_only)
+        self.has_wildcard = any("*" in pattern for pattern in self.named)
         self.required_names = {name for name, _ in required.checks}
         self.required_runs = [
             run for run in count.runs if any(is_run_of(run, path) for path in required.workflows)
@@ -1757,8 +1791,7 @@ class Selection:
         if is_named(check, self.ignored):
             return False
         is_between_jobs = check.is_run and check.state == RUNNING
-        if is_between_jobs and any("*" in pattern for pattern in self.named):
-            # Its next jobs may match.
+        if is_between_jobs and self.has_wildcard:  # Its next jobs may match.
             return True
         if self.named and not is_named(check, self.named):
             return False
@@ -1929,14 +1962,15 @@ def explain_once(
 ) -> list[str]:
     """Fills in the rows, in place, from what was found for each check.
 
-    Gives the ids and signatures of the logs now in them, for the chain to remember.
+    Gives the ids and signatures of the logs now in them, for the chain to remember. A summary that
+    stands in for a log which could not be read is none.
     """
     above: dict[str, str] = {}
     for check, row in failures:
         row.update(non_empty(step=check.step, log=check.summary), **found.get(check.id, {}))
         if check.id in delivered:
             row["log"] = "This log came with an earlier result."
-        elif "log" in row:
+        elif "log" in found.get(check.id, {}) or ("log" in row and not check.job_path):
             marks = log_signatures(check, row["log"]) if check.job_path else []
             alike = [above[mark] for mark in marks if mark in above]
             if alike:
@@ -2078,6 +2112,7 @@ KINDS = {
     "matrix": Kind(CHECKS, remembered=FOR_THE_HEAD),
     "log": Kind(HEAD, remembered=FOR_THE_HEAD),
 }
+ENDINGS = ("merged", "closed")
 ABOUT_FAILED_CHECKS = ("red", "matrix", "log")
 
 
@@ -2172,7 +2207,7 @@ def split_key(key: str) -> tuple[str, str]:
 def undecided(kinds: Iterable[str], about: str) -> list[Fact]:
     """Facts that this poll can neither confirm nor deny.
 
-    They never ripen, and are not forgotten.
+    They never ripen, are not forgotten, and keep the time that they have stood.
     """
     return [Fact(kind, about, at_least=NEVER) for kind in kinds]
 
@@ -2292,7 +2327,7 @@ def has_recovered(check: Check) -> bool:
 
     A suspended failure has not gone away.
     """
-    return check.state not in (FAILED, CANCELLED) and not check.is_suspended
+    return check.state not in (FAILED, CANCELLED) and not check.suspended_result
 
 
 def where_shown(checks: Iterable[Check]) -> list[str]:
@@ -2408,8 +2443,11 @@ def once_settled(scene: Scene, selection: Selection, fact: Fact) -> Fact:
     """
     if scene.wait.request.subject.kind == RUN:
         return fact
+    ref = scene.wait.request.subject.ref
     count = selection.count
-    oldest_run = min((run.created for run in count.runs), default=NEVER)
+    # A scan counts for every ref of its commit, and may be much older than a new tag.
+    runs = [run for run in count.runs if not ref or run.trigger != BY_SCAN or run.branch == ref]
+    oldest_run = min((run.created for run in runs), default=NEVER)
     began = scene.wait.memory.revision_at
     if scene.snapshot.pull:
         oldest = min([oldest_run, *(check.began for check in count.checks)])
@@ -2447,8 +2485,8 @@ def find_green_or_stall(scene: Scene, selection: Selection, concerned: Sequence[
     states = {check.state for check in checks}
     is_complete = PASSED in states and BLOCKED not in states and not missing
     mergeability = mergeability_if_it_stops_ci(scene.snapshot, selection.count.runs)
-    if selection.is_by_name and is_complete:  # What was asked for has run, conflict or no conflict.
-        mergeability = ""
+    if selection.is_by_name and is_complete and not selection.has_wildcard:
+        mergeability = ""  # All that was asked for has run, conflict or no conflict.
     if not is_complete or mergeability == "conflict":
         causes = obstacles(concerned, missing, mergeability)
         fact = stall_fact(scene, "checks_blocked" if causes else "no_checks", concerned, causes)
@@ -2497,6 +2535,8 @@ def stall_fact(scene: Scene, kind: str, checks: Sequence[Check], causes: Sequenc
         says = f"CI is blocked: {', and '.join(causes)}"
     elif checks:
         says = f"every check was skipped on {head[:7]}"
+    elif kind == "no_runs" and since_for_runs(scene.wait.request):
+        says = f"no workflow has run on {head[:7]} since {scene.wait.request.since}"
     else:
         says = f"no checks have run on {head[:7]}"
     # Whatever ran between two polls changes the basis, and so starts the grace again.
@@ -2560,10 +2600,17 @@ def with_children_awaited(run: Run) -> Run:
     return run._replace(check=run.check.suspended()._replace(shown_at=where_shown(running)))
 
 
+def since_for_runs(request: Request) -> str:
+    """Beside comment_received, `since` is about the events alone."""
+    conditions = request.conditions
+    is_for_runs = "workflow_completed" in conditions and "comment_received" not in conditions
+    return request.since if is_for_runs else ""
+
+
 def is_awaited_run(run: Run, request: Request) -> bool:
     """A workflow answers to its file's name too, as `run-name` can rename each run."""
-    since_is_for_runs = request.since and "comment_received" not in request.conditions
-    if since_is_for_runs and not not_before(run.check.began, parse_time(request.since)):
+    since = since_for_runs(request)
+    if since and not not_before(run.check.began, parse_time(since)):
         return False
     name = request.filters.get("workflow", "*")
     file = name.rpartition("workflows/")[2]
@@ -2721,6 +2768,10 @@ def find_reviews(scene: Scene) -> Finding:
         is_delivered = scene.ledger.get(fact.about, Entry()).delivered
         if stance.review and fact.kind in awaited and scene.is_new(fact) and not is_delivered:
             events[fact.about] = entry_for(stance.review)._replace(data=stance.review.data)
+    if any(stance.author and not stance.review for stance in objections):
+        # GitLab drops the author's name when they are asked to review again. This is reported
+        # beside the named request, so that the nameless one is no news, and their next one is.
+        facts.append(Fact("changes_requested", SOMEBODY, deferred=True))
     reviews = non_empty(approved_by=logins(approvals), changes_requested_by=logins(objections))
     return Finding(facts, non_empty(reviews=reviews), events=events)
 
@@ -2736,11 +2787,11 @@ def stance_counts(scene: Scene, stance: Stance) -> bool:
 def stance_id(scene: Scene, stance: Stance) -> str:
     if stance.review:
         return str(stance.review.data["id"])
-    if stance.author:
-        return stance.author
-    # A change request that has lost its author's name is not a new one.
-    reported = map(split_key, scene.wait.memory.reported)
-    return next((about for kind, about in reported if kind == stance.state), SOMEBODY)
+    if not stance.author:
+        return SOMEBODY
+    if fact_key(stance.state, stance.author) in scene.wait.memory.reported:
+        return stance.author  # It was reported with no time, as release 1.0.0 did.
+    return join_clauses(" ", stance.author, stance.given_at)
 
 
 def logins(stances: Sequence[Stance]) -> list[str]:
@@ -2810,7 +2861,7 @@ def find_state(scene: Scene) -> Finding:
     details = non_empty(url=snapshot.url, head_sha=snapshot.head, ref=request.subject.ref)
     pull = snapshot.pull
     if not pull:
-        return Finding(facts, details)
+        return Finding(facts, details, pin_clause(request, snapshot))
 
     if pull.state == "merged":
         facts.insert(0, Fact("merged", says=f"merged into {one_line(pull.base)}"))
@@ -2824,6 +2875,18 @@ def find_state(scene: Scene) -> Finding:
         hint = f" ({pull.merge_hint})" if pull.merge_hint else ""
         progress = f"the merge state is {one_line(pull.merge_state)}{hint}"
     return Finding(facts, details, progress)
+
+
+def pin_clause(request: Request, snapshot: Snapshot) -> str:
+    """Whoever waits on a pinned ref for the fix that they pushed would otherwise sleep unwarned."""
+    if not (request.subject.ref and request.subject.commit):
+        return ""
+    pinned = f"the sha keeps this wait on {snapshot.head[:7]}"
+    if snapshot.tip not in ("", snapshot.head):
+        return f"{pinned}, though the tip is {snapshot.tip[:7]}"
+    if "head_changed" in request.conditions:
+        return f"{pinned}, so head_changed cannot hold"
+    return ""
 
 
 def doubt_about_head(snapshot: Snapshot, sha: str) -> str:
@@ -2974,7 +3037,6 @@ class Decision:
         )
         self.judged = parts.difference(ABOUT_COMMIT) if self.doubt else parts
         self.findings = self.find()
-        self.facts = [fact for finding in self.findings for fact in finding.facts]
 
         self.good = {
             kind for condition in self.conditions.values() for kind in condition.satisfied_by
@@ -2983,6 +3045,7 @@ class Decision:
         if len(scene.wait.request.conditions) > 1:
             # Whoever waits for "a failure or a review" sleeps through a pass.
             self.bad.discard("green")
+        self.facts = [self.timed(fact) for finding in self.findings for fact in finding.facts]
         waking = list(filter(self.would_wake, self.facts))
         self.ripe = list(filter(scene.is_ripe, waking))
         self.unripe = list(itertools.filterfalse(scene.is_ripe, waking))
@@ -3000,6 +3063,15 @@ class Decision:
         details = {"checks": {"state": "pending"}} if CHECKS in self.parts else {}
         doubt = Fact("doubt", says=self.doubt, basis=self.doubt)
         return [Finding([doubt], details, self.doubt), *findings]
+
+    def timed(self, fact: Fact) -> Fact:
+        """A condition that could not be judged may prove to hold, so it has the grace to, before a
+        close or a merge that was not asked for fails the wait.
+        """
+        is_partial = len(self.conditions) < len(self.scene.wait.request.conditions)
+        if is_partial and fact.kind in ENDINGS and fact.kind not in self.good:
+            return fact._replace(at_least=self.scene.settings.grace)
+        return fact
 
     def is_relevant(self, fact: Fact) -> bool:
         return fact.at_least < NEVER and (fact.kind in self.good or fact.kind in self.bad)
@@ -3022,14 +3094,15 @@ class Decision:
     def endings(self) -> list[Fact]:
         """The close or the merge, if it ends the wait.
 
-        One that was not asked for fails it, but not yet if a condition could not be judged, which
-        may prove to hold, or if the merged head's checks are still on their way to a verdict.
+        One that was not asked for fails it, but not while the merged head's checks are still on
+        their way to a verdict.
         """
-        is_partial = len(self.conditions) < len(self.scene.wait.request.conditions)
-        has_ci_to_follow = self.is_merged_ci and (self.ripe or self.unripe or self.running)
-        if not self.matched and (is_partial or has_ci_to_follow):
+        endings = [fact for fact in self.facts if fact.kind in ENDINGS]
+        if self.matched:
+            return endings
+        if self.is_merged_ci and (self.ripe or self.unripe or self.running):
             return []
-        return [fact for fact in self.facts if fact.kind in ("closed", "merged")]
+        return list(filter(self.scene.is_ripe, endings))
 
     # -- What the wait remembers
 
@@ -3039,6 +3112,8 @@ class Decision:
         memory = scene.wait.memory
         timed = [fact for fact in self.facts if fact.settling or 0 < scene.must_stand(fact) < NEVER]
         timers = [fact.key + fact.basis for fact in timed]
+        undecided_keys = {fact.key for fact in self.facts if fact.at_least == NEVER}
+        timers += [key for key in memory.first_seen if key in undecided_keys]
         missed = self.missed()
         # One poll is enough if it ends the wait, since an agent that is told of red must be told of
         # the next green.
@@ -3156,11 +3231,8 @@ class Decision:
         scene = self.scene
         kinds = {fact.kind for fact in self.deciding}
         for fact in self.facts:
-            if (
-                fact.kind in ("merged", "closed", "red")
-                and scene.is_new(fact)
-                and scene.is_ripe(fact)
-            ):
+            is_new_failure = fact.kind == "red" and scene.is_new(fact) and scene.is_ripe(fact)
+            if is_new_failure or fact.kind in ENDINGS:
                 kinds.add(fact.kind)
         return next(kind for kind in KINDS if kind in kinds)
 
@@ -3353,6 +3425,7 @@ def question(request: Request) -> Json:
         sorted(map(str.casefold, filters.get("ignore_checks", ()))),
         bool(filters.get("required_only")),
         filters.get("workflow"),
+        since_for_runs(request),
     )
 
 
@@ -4679,6 +4752,7 @@ class Needs(NamedTuple):
     is_known: Callable[[Event], bool] = lambda event: True
     filters_bots: bool = False
     is_new_subject: bool = False  # Nothing has shown yet that it exists.
+    last_heads: Sequence[str] = ()  # What the waits last saw.
 
 
 class Provider:
@@ -4763,7 +4837,7 @@ class Provider:
 
         slow = self.client.settings.slow
         began = time.monotonic()
-        snapshot = self.read_head()
+        snapshot = self.read_head_with_care(needs)
         discussion_began = time.monotonic()
         read(*ABOUT_DISCUSSION)
         if TIP in needs.parts and time.monotonic() - discussion_began > slow / 4:
@@ -4778,6 +4852,16 @@ class Provider:
         if time.monotonic() - began > slow:  # A push meanwhile must raise doubt.
             read(TIP)
         return snapshot._replace(took=time.monotonic() - began, **values)
+
+    def read_head_with_care(self, needs: Needs) -> Snapshot:
+        """A ref that seems to have moved is asked for again.
+
+        Unlike a pull request's, its reply has no time by which to tell a stale one from a push.
+        """
+        snapshot = self.read_head()
+        if self.subject.ref and any(head != snapshot.head for head in needs.last_heads):
+            return self.read_head()
+        return snapshot
 
     def read_part(self, part: str, snapshot: Snapshot, needs: Needs) -> Any:
         """The value of the Snapshot field of that name."""
@@ -4924,7 +5008,8 @@ class GitHub(Provider):
             r"pulls?/(?P<pr>\d+)(?:[/.].*)?",
             r"actions/runs/(?P<run>\d+)(?:/.*)?",
             r"commits?/(?P<sha>[0-9a-f]{4,64})(?:[/.].*)?",
-            r"(?:tree|releases/tag)/(?P<revision>.+?)/?",
+            r"tree/(?P<revision>.+?)/?",
+            r"releases/tag/(?P<ref>.+?)/?",
         )
     ]
     dialect = Dialect(
@@ -4984,7 +5069,7 @@ class GitHub(Provider):
 
     def resolve(self, revision: str, max_age: float = 0) -> str:
         """The JSON would hold the whole diff, so this asks for the bare id."""
-        just_the_sha = Options(raw_type="application/vnd.github.sha", max_age=max_age)
+        just_the_sha = Options(raw_type="application/vnd.github.sha", max_age=max_age, again=True)
         return self.client.get(f"{self.repo}/commits/{url_path(revision)}", just_the_sha).commit()
 
     def pull_request(self, row: Field) -> PullRequest:
@@ -5116,19 +5201,26 @@ class GitHub(Provider):
                     "auth", f"Workflow runs need the Actions: read permission. {refusal}"
                 ) from None
             runs = []  # The server has no Actions.
+        failing = {run.run.workflow for run in runs if run.run.check.state == FAILED}
         return CI(
-            runs=[self.with_jobs_if_telling(run) for run in runs],
+            runs=[self.with_jobs_if_telling(run, failing) for run in runs],
             shown_at=[self.client.first_page(self.runs_path(snapshot.head))],
         )
 
-    def with_jobs_if_telling(self, run: GitHubRun) -> Run:
-        """A run's jobs cost a request, and most runs speak for themselves."""
+    def with_jobs_if_telling(self, run: GitHubRun, failing: set[str]) -> Run:
+        """A run's jobs cost a request, and most runs speak for themselves.
+
+        In a `failing` workflow they tell why a run failed, and whether another made that good.
+        """
         check = run.run.check
         may_be_lost = check.state == RUNNING and self.client.clocks[1] - check.began >= NO_JOB_SECS
         if may_be_lost or run.is_waiting or self.is_own_run(run):
             return self.with_listed_jobs(run)
         if check.state == FAILED:
             with suppress(Failure):  # The reason is not worth the verdict.
+                return self.with_listed_jobs(run)
+        if check.state == PASSED and run.run.workflow in failing:
+            with suppress(Failure):  # Without them, the failure stands.
                 return self.with_listed_jobs(run)
         return run.run
 
@@ -5677,7 +5769,8 @@ class GitLab(Provider):
     mark = "!"
     project_pattern = r"[\w.+-]+(?:/[\w.+-]+)+"
     link_patterns = [
-        r"/(?P<repo>.+?)/-/(?:tree|tags)/(?P<revision>.+?)/?",
+        r"/(?P<repo>.+?)/-/tree/(?P<revision>.+?)/?",
+        r"/(?P<repo>.+?)/-/tags/(?P<ref>.+?)/?",
         r"/(?P<repo>.+?)(?:/-)?/merge_requests/(?P<pr>\d+)(?:[/.].*)?",
         r"/(?P<repo>.+?)/-/pipelines/(?P<run>\d+)(?:/.*)?",
         r"/(?P<repo>.+?)/-/commit/(?P<sha>[0-9a-f]{4,64})(?:[/.].*)?",
@@ -5731,7 +5824,7 @@ class GitLab(Provider):
 
     def resolve(self, revision: str, max_age: float = 0) -> str:
         path = f"{self.project}/repository/commits/{url_path(revision, safe='')}"
-        return self.client.get(path, Options(max_age=max_age))["id"].commit()
+        return self.client.get(path, Options(max_age=max_age, again=True))["id"].commit()
 
     def pull_request(self, row: Field) -> PullRequest:
         state = row["state"].choice(
@@ -6040,11 +6133,14 @@ class GitLab(Provider):
 
     def held_by_children(self, run: Run) -> Run:
         """A pipeline that waits for a child shows as running while the child awaits a person."""
-        states = {child.check.state for child in run.children}
+        children = [child.check for child in run.children]
+        # An optional child is not marked as blocked, but its trigger job waits for it all the same.
+        is_held = any(child.state == BLOCKED or child.conclusion == "manual" for child in children)
         is_working = any(
-            job.state == RUNNING and not job.is_behind_others for job in run.jobs or ()
+            check.state == RUNNING and not check.is_behind_others
+            for check in (*children, *(run.jobs or ()))
         )
-        if BLOCKED not in states or RUNNING in states or is_working:
+        if not is_held or is_working:
             return run
         obstacle = "follows a manual job"
         jobs = [block_if_running(job, obstacle) for job in run.jobs or ()]
@@ -6136,7 +6232,10 @@ class GitLab(Provider):
     def read_reviews(self, pull: PullRequest, needs: Needs) -> list[Stance]:
         def stance(row: Field, state: str) -> Stance:
             return Stance(
-                row["user"]["username"].text("ghost"), self.is_bot(row["user"], needs), state
+                author=row["user"]["username"].text("ghost"),
+                bot=self.is_bot(row["user"], needs),
+                state=state,
+                given_at=row["approved_at"].text(""),  # Only on newer servers.
             )
 
         # `approved` itself is also true when no approval was required.
@@ -6204,7 +6303,20 @@ class GitLab(Provider):
             **non_empty(reactions=reaction_counts(reactions)),
         }
         shrink(data, MAX_EVENT_CHARS)
-        return event._replace(data=data, reactions=reactions)
+        tag = self.tag_to_record(event, reactions, needs)
+        return event._replace(data=data, reactions=reactions, reactions_tag=tag)
+
+    def tag_to_record(self, note: Event, reactions: Sequence[Event], needs: Needs) -> str:
+        """A note has no counts by which to tell that its list of emoji lags.
+
+        So unless an emoji accounts for its last update, the tag is one that makes the next poll ask
+        once more.
+        """
+        if not note.reactions_tag or any(each.at > note.updated_at - 1 for each in reactions):
+            return note.reactions_tag
+        provisional = f"{note.reactions_tag}?"
+        is_second_look = needs.is_known(note._replace(reactions_tag=provisional))
+        return note.reactions_tag if is_second_look else provisional
 
     def emoji_on(self, note: Event) -> list[tuple[Event, Field]]:
         key = note.data["id"]
@@ -7244,6 +7356,7 @@ class Poll:
         needs = Needs(
             parts=set().union(*map(parts_needed, waits)),
             filters_bots=not all(wait.request.filters.get("include_bots", True) for wait in waits),
+            last_heads=[wait.memory.heads[-1] for wait in waits if wait.memory.heads],
         )
         readers = [wait for wait in waits if EVENTS in parts_needed(wait)]
         if self.is_baseline or not readers:
@@ -8184,8 +8297,7 @@ class Answer(NamedTuple):
     task: Tracked | None = None
 
 
-def final_advice(wait: Wait, others: Sequence[str]) -> str:
-    advice = wait.outcome.advice
+def with_others(advice: str, others: Sequence[str]) -> str:
     if others:
         return f"{advice[:-1]}; for the other waits, call {await_call(*others)}."
     return advice
@@ -8235,7 +8347,7 @@ def describe(
     if wait.pending:
         remark, advice = pending_state(tracked, settings, await_call(*ids or [wait.id]), timed_out)
     else:
-        remark, advice = "", final_advice(wait, others)
+        remark, advice = "", with_others(outcome.advice, others)
     until = time.time() if wait.pending else outcome.ended
     result = non_empty(
         wait_id=wait.id,
@@ -8305,14 +8417,14 @@ def with_trouble(given: Answer, trouble: Failure | None) -> Answer:
     return given
 
 
-def unknown(wait_id: str, settings: Settings) -> Answer:
+def unknown(wait_id: str, settings: Settings, others: Sequence[str] = ()) -> Answer:
     result = {
         "wait_id": wait_id[:100],
         "status": "unknown",
         "summary": f"There is no such wait in {settings.db}; results are kept for 30 days.",
-        "next": "Call wait_list to find the id, or wait_start to begin again.",
+        "next": with_others("Call wait_list to find the id, or wait_start to begin again.", others),
     }
-    return Answer(result)
+    return Answer({**result, **non_empty(other_wait_ids=others)})
 
 
 def failed_call(failure: Failure, wait_id: str = "") -> Answer:
@@ -8488,10 +8600,10 @@ class Watcher:
             for _, event in first.wait.outcome.events:
                 self.call.progress(f"{headline(event)}\n{dump(event)}")
             return answer(first, settings, ids=self.ids)
-        found = {each.wait.id for each in waits}
+        found = [each.wait.id for each in waits]
         for wait_id in self.ids:
             if wait_id not in found:
-                return unknown(wait_id, settings)
+                return unknown(wait_id, settings, others=found)
         for each in waits:
             if is_confirmed_refusal(each.schedule, since=self.call.began):
                 return answer(each, settings, ids=self.ids)

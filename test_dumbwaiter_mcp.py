@@ -1003,8 +1003,12 @@ class GitLabView(View):
 
     def get_approvals(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/approvals"
-        stances = self.stances(self.pull(project, number))
-        users = [{"user": self.user(login)} for login, state in stances.items() if state == "APPROVED"]
+        pull = self.pull(project, number)
+        given = {each.author: self.time(each.at) for each in pull.reviews if each.state == "APPROVED"}
+        approvers = [login for login, state in self.stances(pull).items() if state == "APPROVED"]
+        users = [{"user": self.user(login), "approved_at": given[login]} for login in approvers]
+        if self.fake.gitlab_version < (18, 0):
+            users = [{"user": each["user"]} for each in users]
         return reply(200, {"approved": True, "approvals_required": 0, "approved_by": users})
 
     def get_reviewers(self, query, project, number):
@@ -2502,6 +2506,12 @@ class GitHubTest(OnAnyHost, Story):
         job.run.event = "push"
         self.expect(self.outcome(self.start("checks_succeeded")), "failed", "checks_blocked")
 
+    def test_a_conflict_may_hold_back_what_a_wildcard_stands_for(self):
+        self.pull.merge_state = "dirty"
+        self.pull.check("cla", "success")
+        self.expect(self.outcome(self.start("checks_succeeded", checks=["*"])), "failed", "checks_blocked", "conflict")
+        self.expect(self.outcome(self.start("checks_succeeded", checks=["cla"])), "satisfied")
+
     def test_green_waits_while_a_conflict_is_being_worked_out(self):
         self.pull.job("test", "success", self.pull.run(event="push"))
         self.pull.merge_state = "unknown"
@@ -3116,6 +3126,24 @@ class LatestWordTest(VerdictStory):
         self.pull.finish(label)
         self.ends("pending", wait)
 
+    def test_a_re_run_of_the_earlier_of_two_failed_runs_is_the_later_word(self):
+        self.play({"test": "failure"}, {"test": "failure"})
+        first = self.pull.runs[0]
+        self.pull.rerun(first)
+        wait = self.ends("pending")
+        job = self.pull.job("test", run=first)
+        self.ends("pending", wait)
+        self.pull.finish(job)
+        self.ends("green", wait)
+
+    def test_a_failed_run_stands_among_the_workflows_until_its_job_has_passed(self):
+        for again, conclusions, status in ("skipped", ["failure", "success"], 1), ("success", ["success"], 0):
+            with self.scene(again):
+                self.play({"test": "failure"}, {"lint": "success", "test": again})
+                result = self.expect(self.start("workflow_completed"), "satisfied")
+                self.assertEqual([run["conclusion"] for run in result["workflows"]], conclusions)
+                self.assertEqual(dw.exit_status("wait", dw.Answer(result)), status)
+
     def test_skipped_and_neutral_checks_are_counted_apart(self):
         self.play({"test": "success", "docs": "skipped"})
         self.pull.check("coverage", "neutral")
@@ -3176,6 +3204,25 @@ class WillItEndTest(VerdictStory):
         self.pull.hold("ship", "production", run=self.pull.run("Deploy"))
         first = self.expect(self.start("workflow_completed"), "satisfied")
         self.expect(self.seen_through(self.start(after=first)), "failed", "checks_blocked", "production")
+
+    def test_a_re_run_that_cannot_go_on_leaves_the_jobs_that_it_did_not_repeat(self):
+        for answer, earlier, last_job in [
+            ("checks_blocked", "success", "held"),
+            ("red", "failure", "held"),
+            ("green", "success", "ours"),
+            ("red", "failure", "ours"),
+        ]:
+            with self.scene(earlier, last_job) as pull:
+                run = pull.job("build", earlier).run
+                pull.job("deploy", "failure")
+                self.later(60)
+                pull.rerun(run)
+                test = pull.job("test")
+                pull.hold("deploy") if last_job == "held" else pull.job("deploy", runner="ours")
+                self.restart(GITHUB_RUN_ID=run.id, RUNNER_NAME="ours")
+                wait = self.ends("pending")
+                pull.finish(test)
+                self.ends(answer, wait)
 
     def test_a_job_may_queue_for_hours(self):
         self.pull.job("test", "queued")
@@ -3577,6 +3624,41 @@ class GlitchesOnAnyHost:
         wait = self.start(after=self.expect(self.poll(wait), "satisfied"))
         self.sleeps_through_stale(wait, before, r"issues/42/comments|/notes\?")
 
+    def test_a_glitch_in_a_list_of_reactions_loses_none_and_makes_no_old_one_new(self):
+        listed = r"comments/\d+/reactions|notes/\d+/award_emoji"
+        for glitch in "404", "stale":
+            with self.scene(glitch) as pull:
+                comment = pull.comment("Ready")
+                pull.react(comment, "heart")
+                self.later(60)
+                self.start("comment_received", since="2020-01-01")
+                before = self.fake.remember()
+                wait = self.start("comment_received")
+                self.later()
+                pull.react(comment, "rocket")
+                if glitch == "404":
+                    fault = self.fake.fail(listed, reply(404), times=1)
+                else:
+                    fault = self.fake.serve_stale(before, listed)
+                self.assertEqual((self.bodies(self.seen_through(wait)), fault.times), (["rocket"], 0))
+
+    def test_a_second_review_by_the_same_person_is_news(self):
+        review = self.pull.review("APPROVED")
+        first = self.expect(self.start("pr_approved"), "satisfied")
+        self.pull.push()
+        review.state = "DISMISSED"
+        self.later(600)
+        self.pull.review("APPROVED")
+        self.sleeps(self.start(after=self.expect(self.start(after=first), "satisfied")))
+
+    def test_a_close_ends_a_wait_whose_comments_cannot_be_read_after_the_grace(self):
+        self.pull.job("test")
+        wait = self.start("checks_succeeded", "comment_received")
+        self.fake.fail(r"issues/42/comments|/notes\?", reply(502))
+        self.pull.state = "closed"
+        self.expect(self.poll(self.poll(wait)), "pending")
+        self.expect(self.seen_through(wait), "failed", "pr_closed", "comment_received could not be judged")
+
     def test_a_reported_state_is_forgotten_when_two_polls_in_a_row_find_it_false(self):
         self.pull.merge_state = "dirty"
         wait = self.start(after=self.expect(self.start("merge_conflict"), "satisfied"))
@@ -3658,6 +3740,13 @@ class GlitchesOnAnyHost:
         (finished,) = self.expect(self.seen_through(wait), "satisfied")["workflows"]
         self.assertTrue(finished["url"].endswith(f"/{run.id}"), finished)
 
+    def test_another_since_asks_a_new_question_about_runs(self):
+        self.pull.job("test", "success")
+        first = self.expect(self.seen_through(self.start("workflow_completed")), "satisfied")
+        again = self.expect(self.start(after=first, since="2020-01-01"), "satisfied")
+        wait = self.start(after=again, since=dw.format_time(self.fake.now() + 5))
+        self.expect(self.seen_through(wait), "failed", "no_checks", "since")
+
     def test_beside_comment_received_since_is_about_the_events_alone(self):
         self.pull.job("test", "success")
         self.later(60)
@@ -3730,6 +3819,16 @@ class WhyItFailedOnAnyHost:
         self.assertEqual(len(old["log"].splitlines()), 1)
         completed = self.expect(self.seen_through(self.start("checks_completed", after=result)), "satisfied")
         self.assertEqual(self.with_logs(completed["checks"]["failed"]), [])
+
+    def test_a_log_that_could_not_be_read_comes_with_a_later_result(self):
+        for part in "axle", "gear":
+            self.pull.job(part, "failure", log=broken(part))
+        outage = self.fake.fail("/logs|/trace", reply(502))
+        first = self.ends("red")
+        self.assertNotIn("reads like", json.dumps(first))
+        outage.times = 0
+        later = self.seen_through(self.start("checks_completed", after=first))
+        self.assertCountEqual(self.with_logs(later["checks"]["failed"]), ["axle", "gear"])
 
     def test_a_log_that_nobody_read_is_not_delivered_yet(self):
         self.pull.job("axle", "failure", log=broken("axle"))
@@ -3975,6 +4074,8 @@ class GitLabVerdictTest(GlitchesOnAnyHost, WhyItFailedOnAnyHost, VerdictStory):
             ("pending", RUNNING, {}),
             ("green", "success", {}),
             ("checks_blocked", "manual", {"waits": True}),
+            ("checks_blocked", "manual", {"waits": True, "optional": True}),
+            ("green", "manual", {"optional": True}),
             ("green", "failure", {"optional": True}),
             ("green", "failure", {"project": 99}),
             ("red", "failure", {"project": 99, "waits": True}),
@@ -4033,6 +4134,22 @@ class GitLabVerdictTest(GlitchesOnAnyHost, WhyItFailedOnAnyHost, VerdictStory):
         self.pull.review("APPROVED", "bob")
         self.expect(self.start("pr_approved"), "satisfied", says="change")
 
+    def test_a_reviewer_who_is_asked_again_wakes_a_chain_only_with_a_new_change_request(self):
+        self.pull.review("CHANGES_REQUESTED", "carol")
+        wait = self.start(after=self.expect(self.start("changes_requested"), "satisfied"))
+        self.pull.push()
+        self.pull.removed_reviewers.add("carol")
+        self.sleeps(self.poll(wait))
+        self.pull.removed_reviewers.clear()
+        self.expect(self.seen_through(wait), "satisfied", says="carol")
+
+    def test_an_approval_that_was_reported_with_no_time_is_no_news_once_it_has_one(self):
+        self.fake.gitlab_version = (17, 0)
+        self.pull.review("APPROVED")
+        first = self.expect(self.start("pr_approved"), "satisfied")
+        self.fake.gitlab_version = (19, 2)
+        self.sleeps(self.start(after=first))
+
     def test_a_server_before_15_6_shows_conflicts_but_never_mergeability(self):
         self.fake.gitlab_version, self.pull.merge_state = (15, 5), "clean"
         wait = self.pending(self.poll(self.start("pr_mergeable", "merge_conflict")), "15.6")
@@ -4075,6 +4192,36 @@ class SubjectsOnAnyHost:
                 with self.subTest(selector):
                     result = self.red(self.watch(selector), job.name)
                     self.assertEqual((result["ref"], result["head_sha"]), (ref, job.sha))
+
+    def test_a_tags_url_names_a_tag_even_if_it_looks_like_a_commit(self):
+        self.pull.tag("20250131")
+        self.build("main", "test", "success")
+        self.build("20250131", "publish", "failure")
+        result = self.red(self.watch(self.web("releases/tag/20250131", "tags/20250131")), "publish")
+        self.assertEqual((result.get("ref"), result["checks"]["total"]), ("20250131", 1))
+
+    def test_a_branch_keeps_its_runs_under_its_longer_names(self):
+        self.build("main", "test", "failure")
+        for ref in "heads/main", "refs/heads/main":
+            self.red(self.watch(f"acme/widgets@{ref}"), "test")
+
+    def test_a_stale_tip_is_no_push(self):
+        self.build("main", "old", "failure")
+        self.watch("acme/widgets@main", "head_changed")
+        before = self.fake.remember()
+        self.pull.commit()
+        self.build("main", "new")
+        wait = self.watch("acme/widgets@main", "checks_succeeded", "head_changed")
+        fault = self.fake.serve_stale(before, "commits/main$")
+        self.pending(self.verdict(wait))
+        self.assertEqual(fault.times, 0)
+
+    def test_a_pinned_branch_says_that_it_follows_no_push(self):
+        pinned = self.keys(ref="main", sha=self.pull.commit())
+        self.build("main", "test")
+        self.pending(self.watch(pinned, "head_changed"), "head_changed cannot hold")
+        tip = self.pull.commit()
+        self.pending(self.watch(pinned), f"though the tip is {tip[:7]}")
 
     def test_a_commit_by_keys_string_and_url(self):
         sha = self.pull.commit()
@@ -4311,6 +4458,15 @@ class MergesOnAnyHost:
         self.pending(self.poll(self.poll(wait), 60))
         self.stall(wait, "auto_merge_off")
 
+    def test_a_conflict_keeps_its_time_while_the_host_works_mergeability_out_again(self):
+        self.restart(settle_secs=50)
+        self.pull.auto_merge, self.pull.merge_state = True, "dirty"
+        wait = self.pending(self.start("merge_stalled"))
+        self.pull.merge_state = "unknown"
+        self.pending(self.poll(self.poll(wait)))
+        self.pull.merge_state = "dirty"
+        self.assertEqual(self.poll(wait)["matched"], ["merge_stalled"])
+
     def test_ten_unresolved_conversations_are_linked(self):
         self.pull.auto_merge, self.pull.resolution_required = True, "protection"
         threads = [self.pull.inline(f"Point {number}") for number in range(117)]
@@ -4375,6 +4531,14 @@ class GitHubSubjectsTest(SubjectsOnAnyHost, MergesOnAnyHost, SubjectStory):
         self.build("main", "test", "failure")
         self.red(self.call("wait_start", selector="acme/widgets@main", condition="checks_succeeded"), "test")
         self.assertEqual([each.url for each in self.fake.requests if each.url.startswith("/gitlab/")], [])
+
+    def test_an_old_scan_of_its_commit_does_not_settle_a_new_tag(self):
+        self.build("main", "Analyze", "success", event="dynamic", path="dynamic/github-code-scanning/codeql")
+        self.clock.passed += 3600
+        self.pull.tag("v1")
+        wait = self.pending(self.poll(self.watch("acme/widgets@v1"), 5))
+        self.build("v1", "publish", "failure")
+        self.red(wait, "publish")
 
     def test_the_queues_pass_is_not_mains(self):
         self.pull.job("test", "success", self.pull.enqueue())
@@ -5943,6 +6107,8 @@ class AgentResultsTest(SubjectStory):
         self.assertEqual((result["wait_id"], result["other_wait_ids"]), (ids[1], [ids[0], ids[2]]))
         self.assertIn(json.dumps([ids[0], ids[2]]), result["next"])
         self.assertNotIn("other_wait_ids", self.call("wait_await", wait_id=ids[1]))
+        lost = self.expect(self.call("wait_await", wait_ids=[ids[0], "w_lost"]), "unknown")
+        self.assertEqual(lost["other_wait_ids"], [ids[0]])
 
     def test_new_events_that_the_filters_hid_are_counted(self):
         self.pull.bots.add("robot")
