@@ -1406,7 +1406,7 @@ def undelivered(wait: Wait, ledger: Ledger) -> tuple[dict[str, Entry], int]:
 #
 #     Whose is it?             belongs(), without_own_job()
 #     Is it the latest word?   latest_word()
-#     Will it end?             mark_blocked(), resume_if_idle(); early, as the others ask what is going
+#     Will it end?             mark_blocked(), resume_if_idle(); before latest_word() is asked
 #
 # count_checks() asks all three. Where the host leaves an answer unclear, the check counts: a wrong
 # red costs a look, and a wrong green a bad merge.
