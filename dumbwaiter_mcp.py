@@ -593,6 +593,7 @@ class Check(NamedTuple):
         return self._replace(state=RUNNING, suspended_result=self.suspended_result or self.state)
 
     def resumed(self) -> Check:
+        """Its result stands after all, unless the next poll shows a job in its place."""
         if not self.suspended_result:
             return self
         return self._replace(
@@ -2768,12 +2769,20 @@ def find_reviews(scene: Scene) -> Finding:
         is_delivered = scene.ledger.get(fact.about, Entry()).delivered
         if stance.review and fact.kind in awaited and scene.is_new(fact) and not is_delivered:
             events[fact.about] = entry_for(stance.review)._replace(data=stance.review.data)
-    if any(stance.author and not stance.review for stance in objections):
-        # GitLab drops the author's name when they are asked to review again. This is reported
-        # beside the named request, so that the nameless one is no news, and their next one is.
-        facts.append(Fact("changes_requested", SOMEBODY, deferred=True))
+    facts += nameless_twin(objections)
     reviews = non_empty(approved_by=logins(approvals), changes_requested_by=logins(objections))
     return Finding(facts, non_empty(reviews=reviews), events=events)
+
+
+def nameless_twin(objections: Sequence[Stance]) -> list[Fact]:
+    """GitLab drops the name from a change request when its author is asked to review again.
+
+    So the nameless request is reported beside the named one, without waking anybody. Then it is no
+    news when it is all that is left, and that reviewer's next request is.
+    """
+    if any(stance.author and not stance.review for stance in objections):
+        return [Fact("changes_requested", SOMEBODY, deferred=True)]
+    return []
 
 
 def stance_counts(scene: Scene, stance: Stance) -> bool:
@@ -2785,6 +2794,10 @@ def stance_counts(scene: Scene, stance: Stance) -> bool:
 
 
 def stance_id(scene: Scene, stance: Stance) -> str:
+    """The same for as long as a stance stands, and another when its reviewer takes it again.
+
+    A push does not change it, or every fix would bring back the request that it answers.
+    """
     if stance.review:
         return str(stance.review.data["id"])
     if not stance.author:
@@ -3110,10 +3123,6 @@ class Decision:
         """Dates the facts that need time, and forgets the reported ones that no longer stand."""
         scene = self.scene
         memory = scene.wait.memory
-        timed = [fact for fact in self.facts if fact.settling or 0 < scene.must_stand(fact) < NEVER]
-        timers = [fact.key + fact.basis for fact in timed]
-        undecided_keys = {fact.key for fact in self.facts if fact.at_least == NEVER}
-        timers += [key for key in memory.first_seen if key in undecided_keys]
         missed = self.missed()
         # One poll is enough if it ends the wait, since an agent that is told of red must be told of
         # the next green.
@@ -3122,13 +3131,30 @@ class Decision:
             key for key in missed if key in memory.missed or KINDS[split_key(key)[0]].part in told
         }
         memory = memory._replace(
-            first_seen={key: memory.first_seen.get(key, memory.age) for key in timers},
+            first_seen=self.first_seen(),
             set_aside="",
             reported=[key for key in memory.reported if key not in ended],
             missed=[key for key in missed if key not in ended],
             forgotten=[*memory.forgotten, *sorted(ended)][-KEPT_IN_MEMORY:],
         )
         return memory if self.doubt else with_head(memory, scene.snapshot.head)
+
+    def first_seen(self) -> dict[str, float]:
+        """The age at which each fact that needs time was found.
+
+        One that this poll did not find loses its date, and so starts afresh. One that this poll
+        could not decide keeps it: on a busy base, mergeability is unknown again and again.
+        """
+        scene = self.scene
+        memory = scene.wait.memory
+        dates = {}
+        for fact in self.facts:
+            key = fact.key + fact.basis
+            if fact.settling or 0 < scene.must_stand(fact) < NEVER:
+                dates[key] = memory.first_seen.get(key, memory.age)
+            elif fact.at_least == NEVER and key in memory.first_seen:
+                dates[key] = memory.first_seen[key]
+        return dates
 
     def missed(self) -> list[str]:
         """The reported facts that this poll looked for and found false."""
@@ -5475,6 +5501,7 @@ class GitHub(Provider):
         return {kind: [rule["parameters"] for rule in alike] for kind, alike in by_type.items()}
 
     def protected_checks(self, base: str) -> list[tuple[str, int]]:
+        """Classic protection's own endpoint is for admins, but the branch's record has this."""
         options = self.optional("branches", 403, 404, max_age=RULES_SECS)
         branch = self.client.get(f"{self.repo}/branches/{base}", options)
         required = branch["protection"]["required_status_checks"]
@@ -5696,6 +5723,7 @@ class GitHub(Provider):
         return [event if needs.is_known(event) else self.with_reactions(event) for event in events]
 
     def review_events(self) -> list[Event]:
+        """An unsent review and its comments are listed to their author, and are no events yet."""
         inline = self.client.rows(
             f"{self.repo}/pulls/{self.subject.number}/comments", self.inline_comment
         )
@@ -5744,6 +5772,7 @@ class GitHub(Provider):
             raise
 
     def with_reactions(self, event: Event) -> Event:
+        """Who reacted takes a request for each comment, so those with no counts are spared."""
         kind, _, number = event.data["id"].partition(":")
         folder = {"comment": "issues", "review_comment": "pulls"}.get(kind)
         if not folder or not event.reactions_tag:
