@@ -590,7 +590,7 @@ class Check(NamedTuple):
     rerun_command: str = ""
 
     def suspended(self) -> Check:
-        return self._replace(state=RUNNING, suspended_result=self.suspended_result or self.state)
+        return self._replace(state=RUNNING, suspended_result=self.state)
 
     def resumed(self) -> Check:
         """Its result stands after all, unless the next poll shows a job in its place."""
@@ -717,6 +717,10 @@ class Snapshot(NamedTuple):
     def open_pull(self) -> PullRequest | None:
         return self.pull if self.pull and self.pull.state == "open" else None
 
+    @property
+    def tip_is_elsewhere(self) -> bool:
+        return self.tip not in ("", self.head)
+
 
 # -- What is asked, and how it stands
 
@@ -749,6 +753,10 @@ class Subject(NamedTuple):
         if self.run:
             return RUN
         return REF if self.ref else COMMIT
+
+    @property
+    def is_pinned_ref(self) -> bool:
+        return bool(self.ref and self.commit)
 
     @property
     def key(self) -> str:
@@ -2399,7 +2407,7 @@ def failure_clause(scene: Scene, failed: Sequence[Check]) -> str:
         f"{check.name} (cancelled)" if check.state == CANCELLED else check.name for check in failed
     ]
     clause = f"{name_some(names)} failed on {snapshot.head[:7]}"
-    is_left_behind = not snapshot.pull and snapshot.tip not in ("", snapshot.head)
+    is_left_behind = not snapshot.pull and snapshot.tip_is_elsewhere
     if is_left_behind and any(check.state == CANCELLED for check in failed):
         return f"{clause}; the branch has moved on to {snapshot.tip[:7]}, whose run may have cancelled this one"
     return clause
@@ -2892,10 +2900,10 @@ def find_state(scene: Scene) -> Finding:
 
 def pin_clause(request: Request, snapshot: Snapshot) -> str:
     """Whoever waits on a pinned ref for the fix that they pushed would otherwise sleep unwarned."""
-    if not (request.subject.ref and request.subject.commit):
+    if not request.subject.is_pinned_ref:
         return ""
     pinned = f"the sha keeps this wait on {snapshot.head[:7]}"
-    if snapshot.tip not in ("", snapshot.head):
+    if snapshot.tip_is_elsewhere:
         return f"{pinned}, though the tip is {snapshot.tip[:7]}"
     if "head_changed" in request.conditions:
         return f"{pinned}, so head_changed cannot hold"
@@ -2905,7 +2913,7 @@ def pin_clause(request: Request, snapshot: Snapshot) -> str:
 def doubt_about_head(snapshot: Snapshot, sha: str) -> str:
     """Why a pull request's head may be the wrong commit to judge. Empty if there is no doubt."""
     head = snapshot.head
-    if snapshot.open_pull and snapshot.tip not in ("", head):  # A push is still landing.
+    if snapshot.open_pull and snapshot.tip_is_elsewhere:  # A push is still landing.
         return f"the branch is at {snapshot.tip[:7]}, but the pull request still shows {head[:7]}"
     if not head:
         return "the head is not known"
@@ -4921,7 +4929,7 @@ class Provider:
 
         That commit is still judged if the ref is deleted.
         """
-        if not (self.subject.ref and self.subject.commit):
+        if not self.subject.is_pinned_ref:
             return ""
         try:
             return self.resolve(self.subject.ref)
@@ -5242,11 +5250,8 @@ class GitHub(Provider):
         may_be_lost = check.state == RUNNING and self.client.clocks[1] - check.began >= NO_JOB_SECS
         if may_be_lost or run.is_waiting or self.is_own_run(run):
             return self.with_listed_jobs(run)
-        if check.state == FAILED:
-            with suppress(Failure):  # The reason is not worth the verdict.
-                return self.with_listed_jobs(run)
-        if check.state == PASSED and run.run.workflow in failing:
-            with suppress(Failure):  # Without them, the failure stands.
+        if check.state in (FAILED, PASSED) and run.run.workflow in failing:
+            with suppress(Failure):  # They are not worth the verdict: the failure then just stands.
                 return self.with_listed_jobs(run)
         return run.run
 
@@ -5254,7 +5259,9 @@ class GitHub(Provider):
         state = self.STATES.get(conclusion, BLOCKED)
         began = (row["started_at"] or row["created_at"]).time(NEVER)
         finished = row["completed_at"] or row["updated_at"]
-        unknown_result = f"ended as {one_line(conclusion)}, which is no known result"
+        obstacle = ""
+        if state == BLOCKED:
+            obstacle = f"ended as {one_line(conclusion)}, which is no known result"
         return Check(
             id=key,
             name=name,
@@ -5263,7 +5270,7 @@ class GitHub(Provider):
             url=(row["html_url"] or row["target_url"]).link(),
             began=began,
             ended=NEVER if state == RUNNING else finished.time(began),
-            obstacle=unknown_result if state == BLOCKED else "",
+            obstacle=obstacle,
             shown_at=[row.url],
         )
 
