@@ -2,7 +2,7 @@
 
     python -m unittest                       the tests
     python test_dumbwaiter_mcp.py demo       a pull request's life, played to the real server process
-    python test_dumbwaiter_mcp.py simulate   2,000 CI histories for each host
+    python test_dumbwaiter_mcp.py simulate   2,000 CI histories and as many pull requests' lives, for each host
 
 Each section uses only those above it.
 
@@ -64,6 +64,7 @@ FIRST_BASE = "ba5e" * 10  # Where main stands until something lands on it.
 COPILOT = "dynamic/copilot-pull-request-reviewer/copilot-pull-request-reviewer"  # Paths of GitHub's own runs.
 CODE_SCAN = "dynamic/github-code-scanning/codeql"
 UNKNOWN_EVENT = "invented_next_year"
+AS_IT_STANDS = "as it stands"  # A merge state that the host works out from the rest.
 
 
 def sha_of(words):
@@ -96,6 +97,9 @@ class Pull:
         self.timeline = [{"__typename": "PullRequestCommit"}]
         self.comments, self.reviews, self.reactions, self.bots = [], [], [], set()
         self.removed_reviewers = set()  # GitLab stops listing them, but their change requests stand.
+        self.requested, self.requested_teams = [], []  # Who has been asked to review, and has not answered.
+        self.approvals_required = 0
+        self.conflicts = self.is_behind = False  # These two count only where the merge state is AS_IT_STANDS.
 
     def new_sha(self):
         self.commits.append(sha_of(f"{self.number} {next(self.ids)}"))
@@ -111,6 +115,34 @@ class Pull:
     def test_merge(self):
         """GitHub's trial merge of the head, which can have statuses of its own."""
         return sha_of(f"merge {self.head}")
+
+    @property
+    def merge_state(self):
+        if self.given_state != AS_IT_STANDS:
+            return self.given_state
+        obstacles = self.obstacles()
+        words = {"conflict": "dirty", "draft_status": "draft", "need_rebase": "behind"}
+        return next((words[each] for each in words if each in obstacles), "blocked" if obstacles else "clean")
+
+    @merge_state.setter
+    def merge_state(self, state):
+        self.given_state = state
+
+    def obstacles(self):
+        """What keeps a host that wants all CI to pass from merging, in GitLab's words and order."""
+        newest = {(run.name, run.event): run for run in self.runs if run.sha == self.head}
+        results = {run_result(run) for run in newest.values()}
+        found = {
+            "draft_status": self.draft,
+            "requested_changes": "CHANGES_REQUESTED" in self.stances().values(),
+            "ci_still_running": results & {RUNNING, "queued"},
+            "ci_must_pass": results - {RUNNING, "queued", "success"},
+            "discussions_not_resolved": self.resolution_required and not all(t.resolved for t in self.threads()),
+            "not_approved": self.approvals_left(),
+            "conflict": self.conflicts,
+            "need_rebase": self.is_behind,
+        }
+        return [word for word, holds in found.items() if holds]
 
     def push(self, landed=True, sha=None, forced=False):
         """Moves the branch. Until the push has landed, the pull request shows the old head."""
@@ -249,7 +281,15 @@ class Pull:
         comment.body, comment.edited, comment.touched = body, self.now(), self.now()
 
     def review(self, state, author="bob", body="", association="MEMBER"):
+        if state != "PENDING" and author in self.requested:
+            self.requested.remove(author)
         return self.record(self.reviews, state=state, author=author, body=body, association=association)
+
+    def stances(self):
+        return {each.author: each.state for each in self.reviews if each.state not in ("COMMENTED", "PENDING")}
+
+    def approvals_left(self):
+        return max(0, self.approvals_required - list(self.stances().values()).count("APPROVED"))
 
     def submit(self, review, state):
         review.state, review.at = state, self.now()
@@ -457,6 +497,8 @@ class GitHubView(View):
             "created_at": self.time(pull.created),
             "updated_at": self.time(pull.updated),
             "auto_merge": auto_merge if pull.auto_merge and not pull.stack_base else None,
+            "requested_reviewers": [self.user(pull, login) for login in pull.requested],
+            "requested_teams": [{"id": 9, "name": slug, "slug": slug} for slug in pull.requested_teams],
             "head": {**head, "repo": None if pull.fork_deleted else self.repository(pull, home)},
             "base": {"sha": FIRST_BASE, "ref": pull.base, "repo": self.repository(pull, pull.project)},
             **({"stack": stack} if pull.stack_base else {}),
@@ -527,7 +569,7 @@ class GitHubView(View):
             files = [{"path": path, "repository_id": 77, "ref": "refs/heads/main"} for path in pull.required_workflows]
             rules["workflows"] = {"workflows": files}
         rules["pull_request"] = {
-            "required_approving_review_count": 0,
+            "required_approving_review_count": pull.approvals_required,
             "required_review_thread_resolution": pull.resolution_required == "ruleset",
         }
         return rows([{"type": "deletion"}] + [{"type": kind, "parameters": each} for kind, each in rules.items()])
@@ -803,7 +845,17 @@ class GitHubView(View):
     def thread(self, pull, first):
         comments = {"nodes": [{"fullDatabaseId": str(first.id), "url": self.link(pull, first)}]}
         flags = {"isResolved": first.resolved, "isOutdated": first.outdated}
-        return {"id": f"PRRT_kwDO{first.id}", **flags, "comments": comments}
+        return {"id": self.thread_id(first), **flags, "comments": comments}
+
+    def thread_id(self, first):
+        return f"PRRT_kwDO{first.id}"
+
+    def review_decision(self, pull):
+        if not pull.approvals_required:
+            return None
+        if "CHANGES_REQUESTED" in pull.stances().values():
+            return "CHANGES_REQUESTED"
+        return "REVIEW_REQUIRED" if pull.approvals_left() else "APPROVED"
 
     def pull_node(self, project, variables, query):
         number = variables["number"]
@@ -823,7 +875,7 @@ class GitHubView(View):
             "state": pull.state.upper(),
             "headRefOid": pull.head,
             "isInMergeQueue": bool(pull.queue_commit),
-            "reviewDecision": None,
+            "reviewDecision": self.review_decision(pull),
             "autoMergeRequest": {"enabledAt": self.time(pull.updated)} if shows_auto_merge else None,
             "baseRef": {"refUpdateRule": protection if is_protected else None},
             "reviewThreads": {"pageInfo": page, "nodes": threads},
@@ -893,9 +945,11 @@ class GitLabView(View):
         return bool(pull.resolution_required) and not all(first.resolved for first in pull.threads())
 
     def first_obstacle(self, pull):
+        if pull.given_state == AS_IT_STANDS:
+            return [*pull.obstacles(), "mergeable"][0]
         if pull.draft:
             return "draft_status"
-        if pull.merge_state in ("clean", "blocked") and "CHANGES_REQUESTED" in self.stances(pull).values():
+        if pull.merge_state in ("clean", "blocked") and "CHANGES_REQUESTED" in pull.stances().values():
             return "requested_changes"
         if pull.merge_state == "clean" and self.has_blocking_threads(pull):
             return "discussions_not_resolved"
@@ -920,6 +974,7 @@ class GitLabView(View):
             "merge_status": "checking" if pull.merge_state == "unknown" else merge_status,
             "has_conflicts": has_conflicts,
             "merge_when_pipeline_succeeds": pull.auto_merge,
+            "reviewers": [self.user(login) for login in self.reviewers(pull)],
             "blocking_discussions_resolved": not self.has_blocking_threads(pull),
             "merge_commit_sha": pull.merge_commit if pull.state == "merged" else None,
             "squash_commit_sha": None,
@@ -935,6 +990,7 @@ class GitLabView(View):
         body = {
             **self.listed_merge_request(pull),
             "changes_count": None if pull.merge_state == "commits_status" else "3",
+            "diff_refs": {"base_sha": FIRST_BASE, "start_sha": FIRST_BASE, "head_sha": pull.head},
             "head_pipeline": next(map(self.pipeline, self.runs_of(pull)), None),
         }
         return reply(200, body)
@@ -1099,52 +1155,56 @@ class GitLabView(View):
 
     # -- Discussion
 
-    def stances(self, pull):
-        return {each.author: each.state for each in pull.reviews if each.state not in ("COMMENTED", "PENDING")}
-
     def get_approvals(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/approvals"
         pull = self.pull(project, number)
         given = {each.author: self.time(each.at) for each in pull.reviews if each.state == "APPROVED"}
-        approvers = [login for login, state in self.stances(pull).items() if state == "APPROVED"]
+        approvers = [login for login, state in pull.stances().items() if state == "APPROVED"]
         users = [{"user": self.user(login), "approved_at": given[login]} for login in approvers]
         if self.fake.gitlab_version < (18, 0):
             users = [{"user": each["user"]} for each in users]
-        return reply(200, {"approved": True, "approvals_required": 0, "approved_by": users})
+        counts = {"approvals_required": pull.approvals_required, "approvals_left": pull.approvals_left()}
+        return reply(200, {"approved": not pull.approvals_left(), **counts, "approved_by": users})
+
+    def reviewers(self, pull):
+        """Each one's state. Asking again resets it, though a change request still blocks the merge."""
+        words = {"APPROVED": "approved", "CHANGES_REQUESTED": "requested_changes", "DISMISSED": "unapproved"}
+        states = {login: words[state] for login, state in pull.stances().items() if login not in pull.removed_reviewers}
+        return {**states, **dict.fromkeys(pull.requested, "unreviewed")}
 
     def get_reviewers(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/reviewers"
-        pull = self.pull(project, number)
-        states = {"APPROVED": "approved", "CHANGES_REQUESTED": "requested_changes", "DISMISSED": "unapproved"}
-        return rows(
-            {"user": self.user(login), "state": states[state]}
-            for login, state in self.stances(pull).items()
-            if login not in pull.removed_reviewers
-        )
+        states = self.reviewers(self.pull(project, number))
+        return rows({"user": self.user(login), "state": state} for login, state in states.items())
 
-    def note(self, note):
+    def thread_id(self, first):
+        return sha_of(f"thread {first.id}")
+
+    def note(self, pull, note):
         row = {"id": note.id, "body": note.body, "author": self.user(note.author), "system": note.system}
         row.update(type=note.path and "DiffNote", created_at=self.time(note.at), resolvable=bool(note.path))
         row.update(updated_at=self.time(note.touched if note.touched - note.at > 0.0005 else note.at))
         if note.path:
             row["position"] = {"new_path": note.path, "old_path": note.path, "new_line": note.line, "old_line": None}
+            row["position"]["head_sha"] = sha_of("an earlier head") if (note.parent or note).outdated else pull.head
             row["resolved"] = (note.parent or note).resolved
         return row
 
     def get_notes(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/notes"
-        found = map(self.note, self.pull(project, number).comments)
+        pull = self.pull(project, number)
+        found = [self.note(pull, each) for each in pull.comments]
         order = query.get("order_by", "created_at")
         return rows(sorted(found, key=lambda row: (row[order], row["id"]), reverse=query.get("sort") != "asc"))
 
     def get_discussions(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/discussions"
-        threads = {}
-        for note in self.pull(project, number).comments:
-            threads.setdefault((note.parent or note).id, []).append(self.note(note))
+        pull, threads = self.pull(project, number), {}
+        for note in pull.comments:
+            threads.setdefault(self.thread_id(note.parent or note), []).append(self.note(pull, note))
         return rows(
-            {"id": sha_of(f"thread {first}"), "individual_note": not notes[0]["resolvable"], "notes": notes}
-            for first, notes in threads.items()
+            {"id": thread, "individual_note": not notes[0]["resolvable"], "notes": notes}
+            for thread, notes in threads.items()
         )
 
     def get_emoji(self, query, project, number, note):
@@ -5402,6 +5462,458 @@ class MergeQueueTest(SubjectStory):
         self.expect(self.poll(wait), "satisfied")
 
 
+MARKER = r"<!-- w_\w+ -->"
+RE_RUN = r"(?:gh run rerun|glab ci retry) (\d+)"
+
+
+def calls_in(result):
+    """Each call in a result's `next`, in order, as (tool, arguments)."""
+    found = re.finditer(r"(wait_start|wait_await) (?=\{)", result["next"])
+    return [(each[1], json.JSONDecoder().raw_decode(result["next"], each.end())[0]) for each in found]
+
+
+class AttentionStory(RuleStory):
+    """The pull request's merge state follows from what happens to it."""
+
+    def arrange(self, test="success", asked=("bob",), required=1):
+        """By default it is green and settled, and the next move is a reviewer's. Gives the job."""
+        self.pull.merge_state, self.pull.approvals_required = AS_IT_STANDS, required
+        self.pull.requested = list(asked)
+        job = self.pull.job("test", test)
+        self.later(60)
+        return job
+
+    def attend(self):
+        result = self.start("needs_attention")
+        self.assertFalse(self.is_error, result)
+        return result
+
+    def go_on(self, result):
+        return self.start(after=result)
+
+    def rests(self, wait, blockers=None):
+        result = self.stays(wait, 31, 2, 121)
+        if blockers is not None:
+            self.assertEqual(result["blockers"], blockers)
+        return result
+
+    def wakes(self, wait, blockers=None):
+        result = self.expect(self.seen_through(wait), "satisfied")
+        self.assertEqual(result["matched"], ["needs_attention"])
+        if blockers is not None:
+            self.assertEqual(result["blockers"], blockers, result)
+        return result
+
+    def thread_id(self, first):
+        return self.fake.views[self.provider == "gitlab"].thread_id(first)
+
+
+class AttentionOnAnyHost:
+    # -- When it wakes
+
+    def test_a_new_failure_wakes_once(self):
+        for asked in ["bob"], []:
+            with self.scene(asked) as pull:
+                job = self.arrange(RUNNING, asked, required=0)
+                wait = self.attend()
+                pull.finish(job, "failure")
+                result = self.wakes(wait, ["checks_failed", "review"] if asked else ["checks_failed"])
+                self.assertEqual(self.failed(result), ["test"])
+                self.assertRegex(result["next"], RE_RUN)
+                self.rests(self.go_on(result))
+
+    def test_a_red_beside_running_checks_wakes_again_when_they_have_ended(self):
+        self.arrange("failure")
+        slow = self.pull.job("e2e")
+        first = self.wakes(self.attend(), ["checks_failed", "checks_pending", "review"])
+        self.assertNotRegex(first["next"], RE_RUN)
+        wait = self.rests(self.follow(first))
+        self.pull.finish(slow)
+        second = self.wakes(wait, ["checks_failed", "review"])
+        self.assertRegex(second["next"], RE_RUN)
+        self.rests(self.go_on(second))
+
+    def test_a_matrix_wakes_at_its_first_failure_and_at_its_end(self):
+        self.arrange()
+        legs = [self.pull.job(self.on_host(f"unit ({name})", f"unit: [{name}]")) for name in "abc"]
+        self.pull.finish(legs[0], "failure")
+        wait = self.go_on(self.wakes(self.attend()))
+        self.pull.finish(legs[1], "failure")
+        self.rests(wait)
+        self.pull.finish(legs[2], "failure")
+        self.assertEqual(len(self.failed(self.wakes(wait))), 3)
+
+    def test_blocked_checks_wake_though_a_reviewer_is_asked(self):
+        self.arrange()
+        self.pull.hold("deploy")
+        self.rests(self.go_on(self.wakes(self.attend(), ["checks_blocked", "review"])))
+
+    def test_no_checks_wake_after_the_grace(self):
+        self.pull.merge_state = AS_IT_STANDS
+        self.pull.push()
+        self.wakes(self.stays(self.attend(), 31, 31), ["no_checks"])
+
+    def test_a_conflict_wakes_while_checks_run(self):
+        self.arrange(RUNNING)
+        wait = self.attend()
+        self.pull.conflicts = True
+        self.rests(self.go_on(self.wakes(wait, ["conflict", "checks_pending", "review"])))
+
+    def test_a_change_request_wakes_during_auto_merge_and_not_again_after_a_push(self):
+        self.arrange(RUNNING, asked=["bob", "dave"])
+        self.pull.auto_merge = True
+        wait = self.attend()
+        self.pull.review("CHANGES_REQUESTED")
+        result = self.wakes(wait, ["checks_pending", "changes_requested", "review"])
+        self.assertEqual(result["reviews"]["changes_requested_by"], ["bob"])
+        self.pull.push()
+        self.pull.job("test", "success")
+        self.pull.requested.append("bob")
+        self.rests(self.go_on(result), ["changes_requested", "review"])
+
+    def test_a_comment_wakes_while_checks_run_even_from_the_agents_own_login(self):
+        self.arrange(RUNNING)
+        wait = self.attend()
+        self.pull.comment("Rename it, please", "agent")
+        result = self.wakes(wait)
+        self.assertEqual(self.bodies(result), ["Rename it, please"])
+        self.rests(self.go_on(result))
+
+    def test_the_merge_and_the_close_wake_and_have_no_blockers(self):
+        for state in "merged", "closed":
+            with self.scene(state) as pull:
+                self.arrange()
+                wait = self.attend()
+                pull.merge() if state == "merged" else setattr(pull, "state", state)
+                result = self.wakes(wait)
+                self.assertNotIn("blockers", result)
+                if state == "merged":
+                    self.assertEqual(next_call(result, "main")["selector"]["sha"], pull.merge_commit)
+
+    # -- When it sleeps
+
+    def test_it_sleeps_while_checks_run_or_settle(self):
+        self.pull.merge_state = AS_IT_STANDS
+        self.pull.push()
+        job = self.pull.job("test")
+        wait = self.attend()
+        self.assertEqual(wait["blockers"], ["checks_pending"])
+        self.pull.finish(job)
+        self.assertEqual(self.stays(wait, 5, 5, 5)["blockers"], ["checks_pending"])
+        self.wakes(wait, [])
+
+    def test_it_sleeps_while_mergeability_is_worked_out_for_at_most_settle(self):
+        for state, blockers in ("clean", []), ("unknown", ["other"]):
+            with self.scene(state) as pull:
+                self.arrange(asked=[], required=0)
+                pull.merge_state = "unknown"
+                wait = self.stays(self.attend(), 2, 10)
+                pull.merge_state = state
+                self.wakes(wait, blockers)
+
+    def test_it_sleeps_while_it_is_set_to_merge_with_nothing_in_the_way(self):
+        self.arrange(asked=[], required=0)
+        self.pull.auto_merge = True
+        wait = self.rests(self.attend(), [])
+        self.pull.is_behind = True
+        self.wakes(wait, ["behind"])
+
+    def test_it_sleeps_until_a_requested_reviewer_answers_even_when_it_is_behind(self):
+        self.arrange()
+        self.pull.is_behind = True
+        wait = self.rests(self.attend())
+        self.assertEqual((wait["reviews"]["requested"], wait["blockers"][0]), (["bob"], "review"))
+        self.pull.review("APPROVED")
+        self.wakes(wait, ["behind"])
+
+    def test_a_reviewer_is_waited_for_though_no_approval_is_required(self):
+        self.arrange(required=0)
+        self.rests(self.attend(), ["review"])
+
+    def test_a_draft_does_not_wait_for_its_reviewer(self):
+        self.arrange()
+        self.pull.draft = True
+        self.wakes(self.attend(), ["draft", "review"])
+
+    def test_a_second_reviewer_is_not_waited_for_once_it_is_approved_and_would_merge(self):
+        for required in 1, 2:
+            with self.scene(required) as pull:
+                self.arrange(asked=["bob", "dave"], required=required)
+                pull.review("APPROVED")
+                result = self.wakes(self.attend(), []) if required == 1 else self.rests(self.attend(), ["review"])
+                self.assertEqual(result["reviews"]["requested"], ["dave"])
+
+    # -- When nobody else has the move
+
+    def test_ready_wakes_once_for_each_head_and_says_to_merge(self):
+        self.arrange(asked=[], required=0)
+        result = self.wakes(self.attend(), [])
+        self.assertIn("merge head_sha", result["next"].lower())
+        wait = self.rests(self.go_on(result), [])
+        pushed = self.pull.push()
+        self.pull.job("test", "success")
+        self.assertEqual(self.wakes(wait, [])["head_sha"], pushed)
+
+    def test_it_wakes_when_nobody_has_been_asked_and_again_when_the_blockers_change(self):
+        self.arrange(asked=[])
+        self.pull.draft = True
+        result = self.wakes(self.attend(), ["draft", "review"])
+        self.assertNotIn("merge head_sha", result["next"].lower())
+        wait = self.rests(self.go_on(result))
+        self.pull.draft = False
+        self.rests(self.go_on(self.wakes(wait, ["review"])))
+
+    def test_an_obstacle_without_a_name_wakes_after_standing_for_settle(self):
+        self.arrange(asked=[], required=0)
+        self.pull.merge_state = self.on_host("blocked", "status_checks_must_pass")
+        wait = self.stays(self.attend(), 2, 10, 10)
+        self.assertEqual(wait["blockers"], ["other"])
+        self.wakes(wait, ["other"])
+
+    def test_the_blockers_are_all_there_in_order(self):
+        self.arrange("failure")
+        self.pull.draft = self.pull.conflicts = True
+        self.pull.job("e2e")
+        self.pull.inline("Why?", "dave", self.pull.review("CHANGES_REQUESTED", "dave"))
+        blockers = ["draft", "conflict", "checks_failed", "checks_pending", "changes_requested", "threads", "review"]
+        self.assertEqual(self.poll(self.go_on(self.wakes(self.attend())), 2)["blockers"], blockers)
+
+    def test_other_conditions_have_no_blockers_and_other_subjects_are_refused(self):
+        self.arrange()
+        self.assertNotIn("blockers", self.start("pr_merged"))
+        self.attend()
+        self.refusal(self.on("main", "needs_attention"))
+
+    # -- Its events
+
+    def test_the_first_result_is_the_whole_to_do_list(self):
+        self.pull.comment("Old chatter")
+        settled, moved = self.pull.inline("Settled"), self.pull.inline("On old code", outdated=True)
+        settled.resolved = True
+        question = self.pull.inline("Why?")
+        self.pull.inline("I wonder too", "dave", parent=question)
+        self.arrange()
+        result = self.wakes(self.attend(), ["threads", "review"])
+        self.assertEqual(
+            {event["body"]: (event["thread"], event.get("outdated")) for event in result["events"]},
+            {
+                "On old code": (self.thread_id(moved), True),
+                "Why?": (self.thread_id(question), None),
+                "I wonder too": (self.thread_id(question), None),
+            },
+        )
+        wait = self.rests(self.go_on(result))
+        self.pull.inline("One more thing", parent=settled)
+        (event,) = self.wakes(wait)["events"]
+        self.assertEqual((event["body"], event["thread"]), ("One more thing", self.thread_id(settled)))
+
+    def test_a_cold_start_takes_one_call_and_few_tokens(self):
+        words = "This loop reads the gear's teeth once more than it has. Could it stop at the last, and say why? " * 2
+        for number in range(43):
+            self.pull.inline(f"{number}: {words}").resolved = number < 40
+        self.arrange()
+        self.restart(poll_min_secs=0.05)
+        result = self.call("wait_start", selector=self.selector, condition="needs_attention", timeout_secs=5)
+        self.assertEqual([body[:2] for body in self.bodies(result)], ["40", "41", "42"], result)
+        self.assertLess(len(json.dumps(self.expect(result, "satisfied"))) / 4, 1500)
+
+    def test_a_reaction_is_no_event(self):
+        comment = self.pull.comment("Old chatter")
+        self.arrange()
+        wait = self.attend()
+        self.pull.react(comment), self.pull.react(None)
+        self.rests(wait)
+        self.pull.comment("hello")
+        self.assertEqual(self.bodies(self.wakes(wait)), ["hello"])
+
+    def test_a_bots_comment_waits_for_the_checks_and_comes_once_in_its_latest_text(self):
+        job = self.arrange(RUNNING)
+        self.pull.bots.add("robot")
+        wait = self.attend()
+        comment = self.pull.comment("Working on it", "robot")
+        self.rests(wait)
+        self.pull.edit(comment, "<!-- state:\nxyzzy -->Two findings<!-- xyzzy -->")
+        self.pull.comment("Meanwhile")
+        result = self.wakes(wait)
+        self.assertEqual(self.bodies(result), ["Meanwhile"])
+        wait = self.rests(self.go_on(result))
+        self.pull.finish(job)
+        result = self.wakes(wait)
+        self.assertEqual([body.strip() for body in self.bodies(result)], ["Two findings"])
+        wait = self.rests(self.go_on(result))
+        self.pull.edit(comment, "Three findings")
+        self.assertEqual(self.bodies(self.wakes(wait)), ["Three findings"])
+
+    def test_a_bots_inline_comment_does_not_wait(self):
+        self.arrange(RUNNING)
+        self.pull.bots.add("robot")
+        wait = self.attend()
+        self.pull.inline("Off by one", "robot")
+        self.assertEqual(self.bodies(self.wakes(wait)), ["Off by one"])
+
+    def test_a_comment_that_ends_with_the_chains_marker_is_no_event(self):
+        question = self.pull.inline("Why?")
+        self.arrange()
+        result = self.wakes(self.attend())
+        marker = re.search(MARKER, result["next"])[0]
+        for _ in range(2):  # It lasts for the whole chain.
+            self.pull.comment(f"Done. {marker}", "agent")
+            self.pull.inline(f"Because.\n\n{marker}\n", "agent", parent=question)
+            wait = self.rests(self.go_on(result))
+            others = [f"> Done. {marker}\n\nIt is not.", f"Another agent's. <!-- w_{'0' * 24} -->"]
+            for body in others:
+                self.pull.comment(body, "agent")
+            result = self.wakes(wait)
+            self.assertEqual(self.bodies(result), others)
+            self.assertIn(marker, result["next"])
+
+    # -- Beside it
+
+    def test_a_change_request_stalls_the_merge(self):
+        self.arrange(asked=[])
+        self.pull.auto_merge = self.pull.is_behind = True
+        self.pull.review("CHANGES_REQUESTED")
+        self.stall(self.start("merge_stalled"), "changes_requested")
+
+    def test_a_thread_that_need_not_be_resolved_is_a_blocker_but_no_stall(self):
+        self.arrange(RUNNING, asked=[], required=0)
+        self.pull.auto_merge = True
+        self.pull.inline("Why?")
+        self.rests(self.start("merge_stalled"))
+        self.wakes(self.attend(), ["checks_pending", "threads"])
+
+    def test_any_red_offers_the_re_run_only_once_the_run_has_ended_and_says_how_to_wait_for_that(self):
+        self.pull.job("test", "failure")
+        slow = self.pull.job("e2e")
+        red = self.ends("red")
+        self.assertNotRegex(red["next"], RE_RUN)
+        waits = [self.call(tool, **{**arguments, "await": False}) for tool, arguments in calls_in(red)]
+        self.pull.finish(slow)
+        self.assertRegex(" ".join(self.seen_through(wait).get("next", "") for wait in waits), RE_RUN)
+
+
+class GitHubAttentionTest(AttentionOnAnyHost, AttentionStory):
+    def test_it_needs_a_token(self):
+        self.restart(GITHUB_TOKEN="")
+        self.assertRegex(self.start("needs_attention")["error"]["message"], "GITHUB_TOKEN|gh auth login")
+
+    def test_a_review_wakes_only_if_it_has_text(self):
+        for state, author in ("APPROVED", "bob"), ("COMMENTED", "bob"), ("COMMENTED", "robot"):
+            with self.scene(state, author) as pull:
+                self.arrange(RUNNING)
+                pull.bots.add("robot")
+                wait = self.attend()
+                pull.review(state, author)
+                self.rests(wait)
+                pull.review(state, author, "One nit")
+                self.assertEqual(self.bodies(self.wakes(wait))[-1], "One nit")
+
+    def test_the_text_of_a_change_request_comes_however_old_if_it_stands(self):
+        self.pull.review("CHANGES_REQUESTED", "dave", "Withdrawn")
+        self.pull.review("APPROVED", "dave", "Fine now")
+        self.pull.review("CHANGES_REQUESTED", "erin", "Add a test")
+        self.arrange()
+        self.assertEqual(self.bodies(self.wakes(self.attend())), ["Add a test"])
+
+    def test_a_team_that_was_asked_is_waited_for(self):
+        self.arrange(asked=[])
+        self.pull.requested_teams = ["gearheads"]
+        (asked,) = self.rests(self.attend(), ["review"])["reviews"]["requested"]
+        self.assertIn("gearheads", asked)
+
+    def test_it_sleeps_in_the_queue_and_wakes_at_an_ejection(self):
+        self.arrange(asked=[], required=0)
+        job = self.pull.job("e2e", run=self.pull.enqueue())
+        wait = self.rests(self.attend())
+        self.pull.finish(job, "failure")
+        self.pull.dequeue()
+        result = self.wakes(wait, ["ejected"])
+        stall = result["merge_stall"]
+        self.assertEqual((stall["cause"], [check["name"] for check in stall["failed"]]), ("ejected", ["e2e"]))
+        self.rests(self.go_on(result))
+
+    def test_an_ejection_comes_before_a_change_request_among_the_stalls(self):
+        self.arrange(asked=[])
+        self.pull.enqueue()
+        self.pull.dequeue()
+        self.pull.review("CHANGES_REQUESTED")
+        self.stall(self.start("merge_stalled"), "ejected")
+
+    def test_a_stacked_pull_requests_auto_merge_is_seen(self):
+        self.arrange(asked=[], required=0)
+        self.pull.base, self.pull.stack_base, self.pull.auto_merge = "below", "main", True
+        wait = self.rests(self.start("merge_stalled"))
+        self.rests(self.attend(), [])
+        self.pull.auto_merge = False
+        self.stall(wait, "auto_merge_off")
+
+    def test_changes_requested_brings_the_reviews_inline_comments(self):
+        self.pull.inline("Unrelated", "dave").resolved = True
+        self.pull.inline("Off by one", "bob", self.pull.review("CHANGES_REQUESTED", body="See below"))
+        self.later(HOUR)
+        bodies = self.bodies(self.green(self.start("changes_requested")))
+        self.assertEqual(set(bodies) - {"See below"}, {"Off by one"})
+
+    def test_it_spends_at_most_150_graphql_points_an_hour(self):
+        self.arrange(RUNNING)
+        wait = self.attend()
+        requests = self.requests_of(lambda: self.stays(wait, *[8] * 30))
+        self.assertLessEqual(sum(bool(request.body) for request in requests), 150 * 8 * 30 / HOUR)
+
+
+class GitLabAttentionTest(AttentionOnAnyHost, AttentionStory):
+    provider = "gitlab"
+
+
+class AttentionAtTheShellTest(ShellStory):
+    def test_the_exit_status_is_0_only_if_it_is_merged_or_ready_with_no_events(self):
+        children = {}
+        for number, (case, status) in enumerate({"ready": 0, "merged": 0, "draft": 1, "closed": 1, "told": 1}.items()):
+            pull = self.pull = self.fake.open_pull(number=number + 1)
+            pull.merge_state, pull.draft = AS_IT_STANDS, case == "draft"
+            pull.job("test", "success")
+            target = [self.selector, "needs_attention"]
+            if case == "told":
+                first = self.verdict(self.start("needs_attention"))
+                target = ["--after", self.expect(first, "satisfied")["wait_id"]]
+                pull.comment("One more thing")
+            elif case in ("merged", "closed"):
+                pull.state = case
+            children[case] = self.launch("wait", *target, "--json"), status
+        for case, (child, status) in children.items():
+            with self.subTest(case):
+                self.expect(json.loads(self.ended(child, status).out), "satisfied")
+
+    def test_the_skill_and_the_instructions_teach_it_in_no_more_room(self):
+        skill, server = self.launch("skill"), self.spawn()
+        instructions = server.reply_to(server.hello)["result"]["instructions"]
+        for text in instructions, self.ended(skill, 0).out:
+            self.assertIn("needs_attention", text)
+        self.assertLessEqual(
+            len(json.dumps(server.ask("tools/list")["result"])) + len(instructions), 5940
+        )  # As in 1.1.0.
+
+
+class SeveralWaitsTest(SubjectStory):
+    def test_following_next_keeps_all_of_them_watched(self):
+        ids = [self.start(condition)["wait_id"] for condition in ("pr_merged", "comment_received", "head_changed")]
+        for news, matched in [
+            (lambda: self.pull.comment("one"), "comment_received"),
+            (lambda: self.pull.comment("two"), "comment_received"),
+            (self.pull.push, "head_changed"),
+        ]:
+            news()
+            self.clock.passed += 31
+            result = self.call("wait_await", wait_ids=ids, timeout_secs=5)
+            self.assertEqual(result["matched"], [matched])
+            others = [each for each in ids if each != result["wait_id"]]
+            start = {"after": result["wait_id"]}
+            self.assertEqual(
+                calls_in(result), [("wait_start", start), ("wait_await", {"wait_ids": [*others, "NEW_ID"]})]
+            )
+            ids = [*others, self.pending(self.call("wait_start", **start))["wait_id"]]
+
+
 # ==== 8. Rules: the pure functions, by table and by property ==========================================================
 
 
@@ -6409,14 +6921,265 @@ def simulate(provider, seeds):
     return faults
 
 
+class Life:
+    """A pull request from its push to green on main, and all but the agent who act on it: CI, people, a bot, the host.
+
+    Like a history's, its scripts yield the seconds between their steps. Whose move it is comes from its own records.
+    """
+
+    EVENTS = "bug", "flake", "bots_review", "change_request", "moved_base", "conflict", "question", "auto_merge"
+
+    def __init__(self, story, seed, plot=None):
+        self.chance, self.clock, self.pull = random.Random(seed), story.clock, story.pull
+        self.provider, self.queue, self.order = story.provider, [], itertools.count()
+        self.plot = plot or self.chance.sample(self.EVENTS, self.chance.randint(2, len(self.EVENTS)))
+        self.gaps = [150] if plot else [0, 10, 40, 150]
+        self.is_patient = bool(plot) or self.chance.random() < 0.5  # The reviewer approves only after the last event.
+        self.has_bug = self.has_flake = self.is_over = False
+        self.unanswered = []  # Comments in the conversation.
+        pull = self.pull
+        pull.merge_state, pull.approvals_required, pull.resolution_required = AS_IT_STANDS, 1, "ruleset"
+        pull.required, pull.requested = ["test", "e2e"], self.chance.choice([["bob"], []])
+        pull.bots.add("robot")
+        self.push()
+        for script in self.events(), self.reviewer(), self.host():
+            self.begin(script)
+
+    def begin(self, script):
+        pause = next(script, None)
+        if pause is not None:
+            heapq.heappush(self.queue, (self.clock.passed + pause, next(self.order), script))
+
+    def play(self, seconds):
+        until = self.clock.passed + seconds
+        while self.queue and self.queue[0][0] <= until:
+            self.clock.passed, _, script = heapq.heappop(self.queue)
+            self.begin(script)
+        self.clock.passed = until
+
+    # -- CI, the reviewer and the host
+
+    def push(self):
+        self.pull.push()
+        self.run = self.pull.run()
+        for name in "test", "e2e", "docs":
+            self.begin(self.work(self.pull.job(name, run=self.run)))
+
+    def work(self, job):
+        has_bug = self.has_bug
+        yield self.chance.randint(25, 70)
+        flakes = job.name == "e2e" and self.has_flake and job.sha == self.pull.head
+        self.has_flake &= not flakes
+        self.pull.finish(job, "failure" if flakes or (job.name == "test" and has_bug) else "success")
+
+    def re_run(self, number):
+        """Runs the failed jobs again, given the number in the host's command. Gives whether the host would."""
+        failed = [job for job in self.run.jobs if job.result == "failure"]
+        if run_result(self.run) != "failure" or number not in [self.run.id, *(job.id for job in failed)]:
+            return False
+        if self.provider == "gitlab":
+            again = [self.pull.retry(job) for job in failed]
+        else:
+            self.pull.rerun(self.run)
+            copies = [
+                self.pull.job(job.name, None if job in failed else job.result, self.run) for job in self.run.old_jobs
+            ]
+            again = [job for job in copies if job.result is RUNNING]
+        for job in again:
+            self.begin(self.work(job))
+        return True
+
+    def reviewer(self):
+        while self.pull.state == "open":
+            yield self.chance.randint(20, 120)
+            if "bob" in self.pull.requested and (self.is_over or not self.is_patient):
+                self.pull.review("APPROVED")
+
+    def host(self):
+        while self.pull.state == "open":
+            if self.pull.auto_merge and not self.pull.obstacles():
+                self.merge()
+            yield 3
+
+    def merge(self):
+        self.pull.merge()
+        self.on_main = self.pull.job("release", run=self.pull.run(event="push", branch="main"))
+        self.begin(self.work(self.on_main))
+
+    # -- The events
+
+    def events(self):
+        for name in self.plot:
+            yield self.chance.choice(self.gaps)
+            if self.pull.state == "open":
+                getattr(self, name)()
+        self.is_over = True
+
+    def bug(self):
+        self.has_bug = True
+        self.push()
+
+    def flake(self):
+        self.has_flake = True
+        self.push()
+
+    def bots_review(self):
+        self.begin(self.bot())
+
+    def bot(self):
+        job = self.pull.job("review", run=self.pull.run("Review", "push"))
+        comment = self.pull.comment("Working on it", "robot")
+        yield self.chance.randint(5, 20)
+        self.pull.edit(comment, "One finding <!-- state -->")
+        self.unanswered.append(comment)
+        self.pull.inline("This may be null", "robot")
+        self.pull.finish(job)
+
+    def change_request(self):
+        self.pull.inline("Off by one", "bob", self.pull.review("CHANGES_REQUESTED", body="See below"))
+
+    def moved_base(self):
+        self.pull.commit()
+        self.pull.is_behind = True
+
+    def conflict(self):
+        self.pull.commit()
+        self.pull.conflicts = True
+
+    def question(self):
+        self.unanswered.append(self.pull.comment("Is this needed?", "agent"))  # The owner, whose login the agent uses.
+
+    def auto_merge(self):
+        self.pull.auto_merge = True
+
+    # -- The truth
+
+    def agents_move(self):
+        """What the agent should be doing, if anything."""
+        pull = self.pull
+        if pull.state == "merged":
+            return self.on_main.result and "hear of green on main"
+        is_running = "ci_still_running" in pull.obstacles()
+        failed = [job.name for job in self.run.jobs if job.result == "failure"]
+        moves = {
+            "fix the bug": "test" in failed,
+            "re-run": failed and not is_running,
+            "resolve the conflict": pull.conflicts,
+            "resolve a thread": not all(first.resolved for first in pull.threads()),
+            "answer": any(each.author != "robot" or not is_running for each in self.unanswered),
+            "ask for a review, update or merge": not is_running and not pull.requested,
+        }
+        return next((move for move, is_due in moves.items() if is_due), None)
+
+
+class Caretaker(AttentionStory):
+    """An agent that does only what each result says, and is held to being woken when it is needed, and only then."""
+
+    OVERSLEPT = 120  # A cached reply, settling and a confirming poll, at the slowest pace.
+    GIVE_UP = 2 * HOUR
+
+    def take_care(self, seed, plot):
+        """Gives what went wrong first, if anything did."""
+        random.seed(seed)  # The product's jitter.
+        self.life = life = Life(self, seed, plot)
+        self.told, chance, slept = set(), random.Random(f"agent {seed}"), 0
+        self.result = self.start("needs_attention")
+        while self.clock.passed < self.GIVE_UP:
+            if "error" in self.result or self.result["status"] not in ("pending", "satisfied"):
+                return "an error or a failure"
+            if self.result["status"] == "pending":
+                seconds, move = chance.choice([3, 15, 31, 31]), life.agents_move()
+                slept = slept + seconds if move else 0
+                if slept > self.OVERSLEPT + seconds:
+                    return f"slept when it should {move}"
+                life.play(seconds)
+                self.result = self.poll(self.result, 0)
+            elif self.result["matched"] == ["checks_succeeded"]:
+                is_true = self.result["head_sha"] == self.pull.merge_commit and life.on_main.result
+                return None if is_true else "false green on main"
+            else:
+                is_merged = self.pull.state == "merged"
+                fault = None if is_merged else self.act(self.result)
+                if fault:
+                    return fault
+                life.play(1)
+                self.result, slept = self.follow(self.result, '"main"' if is_merged else '"after"'), 0
+        return "no end"
+
+    def act(self, result):
+        """Does all that a result asks for. Gives the fault, if it asked for nothing or for what cannot be done."""
+        life, pull, blockers = self.life, self.pull, result["blockers"]
+        if "Working on it" in self.bodies(result):
+            return "woken for a bot's placeholder"
+        answered, must_push = self.answer(result)
+        failed = {check["name"]: check["url"] for check in result["checks"].get("failed", [])}
+        is_news = not self.told >= set(failed.values())
+        self.told.update(failed.values())
+        must_ask = {"review", "changes_requested"} & set(blockers) and not result.get("reviews", {}).get("requested")
+        if must_ask:
+            pull.requested = ["bob"]
+        re_run = re.search(RE_RUN, result["next"])
+        if must_push or "test" in failed or {"conflict", "behind"} & set(blockers):
+            life.has_bug &= "test" not in failed
+            pull.conflicts &= "conflict" not in blockers
+            pull.is_behind &= not {"conflict", "behind"} & set(blockers)
+            life.push()
+        elif re_run:
+            return None if life.re_run(int(re_run[1])) else "told to re-run what the host refuses to"
+        elif "merge head_sha" in result["next"].lower():
+            if pull.obstacles() or result["head_sha"] != pull.head:
+                return "told to merge what the host refuses to"
+            life.merge()
+        elif not (answered or is_news or must_ask):
+            return "woken with nothing to do"
+        return None
+
+    def answer(self, result):
+        """Replies to each event, and resolves its thread. Gives whether there were any, and any on the code."""
+        events, threads = result.get("events", []), {self.thread_id(first): first for first in self.pull.threads()}
+        if any(re.search("^Done", event.get("body", "")) for event in events):
+            raise AssertionError(f"the agent's own comment came back: {events}")
+        for event in events:
+            words = f"Done. {re.search(MARKER, result['next'])[0]}"
+            if "thread" in event:
+                self.pull.inline(words, "agent", parent=threads[event["thread"]])
+                threads[event["thread"]].resolved = True
+            else:
+                self.pull.comment(words, "agent")
+                self.life.unanswered = [
+                    each for each in self.life.unanswered if not each.body.startswith(event["body"])
+                ]
+        return bool(events), any("thread" in event for event in events)
+
+
+def look_after(provider, seeds, plot=None):
+    """Plays each seed's life, with a fake and a database of its own. Gives a line for each that went wrong."""
+    faults = []
+    for seed in seeds:
+        agent = Caretaker()
+        agent.provider = provider
+        try:
+            agent.setUp()
+            fault = agent.take_care(seed, plot)
+        except Exception as error:
+            raise AssertionError(f"{provider} seed {seed} raised {error!r}") from error
+        finally:
+            agent.doCleanups()
+        if fault:
+            said = {key: agent.result.get(key) for key in ("summary", "blockers", "next", "error")}
+            events = " ".join(agent.life.plot)
+            faults.append(f"{provider} seed {seed}: {fault} at {agent.clock.passed} s [{events}]. It said: {said}")
+    return faults
+
+
 def simulate_at_length(count=2000):
-    """Plays this many histories for each host, on every core. Prints the faults, and gives an exit status."""
+    """Plays this many histories and lives for each host, on every core. Prints the faults, and gives an exit status."""
     batches = [range(first, min(first + 25, count)) for first in range(0, count, 25)]
-    status = 0
+    games, status = [(simulate, "histories"), (look_after, "pull requests")], 0
     with concurrent.futures.ProcessPoolExecutor() as pool:
-        for provider in "github", "gitlab":
-            faults = list(itertools.chain.from_iterable(pool.map(simulate, itertools.repeat(provider), batches)))
-            print(*faults, f"{provider}: {len(faults)} of {count} histories went wrong", sep="\n", flush=True)
+        for (play, what), provider in itertools.product(games, ["github", "gitlab"]):
+            faults = list(itertools.chain.from_iterable(pool.map(play, itertools.repeat(provider), batches)))
+            print(*faults, f"{provider}: {len(faults)} of {count} {what} went wrong", sep="\n", flush=True)
             status |= bool(faults)
     return status
 
@@ -6466,6 +7229,19 @@ class HistoriesTest(unittest.TestCase):
                     seeds = (seed for seed in range(2000) if set(plot_of(seed)) - harmless == {plot})
                     faults = (fault for seed in seeds for fault in simulate("github", [seed]))
                     self.assertTrue(any(expected in fault and " then " not in fault for fault in faults))
+
+
+class LivesTest(unittest.TestCase):
+    maxDiff = None
+
+    def test_an_agent_that_follows_next_gets_from_the_push_to_green_on_main(self):
+        for provider in "github", "gitlab":
+            with self.subTest(provider):
+                plot = ["bug", "flake", "bots_review", "change_request", "moved_base", "auto_merge"]
+                self.assertEqual(look_after(provider, [0], plot), [])
+
+    def test_it_is_never_woken_for_nothing_and_never_sleeps_on_its_own_move(self):
+        self.assertEqual(look_after("github", range(2)) + look_after("gitlab", range(2, 4)), [])
 
 
 class SimulationTest(Story):
