@@ -8042,6 +8042,189 @@ class LoginTest(ShellStory):
             self.assertRegex(self.ended(child, 2).err, rf"\Adumbwaiter: {name} .*\n\Z")
 
 
+class LoginsOnAnyHost:
+    """The tools run in this process, whose PATH has only git and the stand-ins."""
+
+    def setUp(self):
+        super().setUp()
+        self.patch(mock.patch.dict(os.environ, bare({**self.shell, "no_proxy": "*"}), clear=True))
+        self.stand_in("gh", 'read -r token < "$HOME/login" && echo "$token"')
+        renew = 'read -r token < "$HOME/login" && echo "$token" > "$HOME/renewed"; echo password=not-this-one'
+        tell = 'read -r token < "$HOME/renewed"; echo "$token"'
+        self.stand_in("glab", f'if [ "$1" = auth ]; then {renew}; else {tell}; fi')
+        self.restart(**self.shell, GITHUB_TOKEN="", GITLAB_TOKEN="", login="")
+
+    def log_in(self, token):
+        """From now on the host takes only this token. glab gives it out once it has been made to renew its own."""
+        self.fake.tokens = {token}
+        with open(os.path.join(self.folder, "login"), "w") as file:
+            file.write(token + "\n")
+
+    def times_asked(self):
+        return sum(" token " in line for line in self.asked())
+
+    def test_a_token_that_has_expired_is_asked_for_again(self):
+        self.log_in("the-first-token")
+        wait = self.pending(self.start("pr_merged"))
+        self.pending(self.poll(wait))
+        self.assertEqual(self.times_asked(), 1)
+        self.log_in("the-second-token")
+        self.pull.merge()
+        self.assertNotIn("error", self.green(wait))
+        self.assertEqual((self.fake.requests[-1].token, self.times_asked()), ("the-second-token", 2))
+
+    def test_while_there_is_none_each_start_asks_again(self):
+        self.start("pr_merged")
+        self.log_in("a-late-token")
+        self.clock.passed += 31
+        self.assertEqual({each.token for each in self.requests_of(lambda: self.start("pr_closed"))}, {"a-late-token"})
+
+    def test_while_there_is_none_a_poll_asks_again(self):
+        wait = self.start("pr_merged")
+        self.log_in("a-late-token")
+        self.poll(self.poll(wait))
+        self.assertEqual(self.fake.requests[-1].token, "a-late-token")
+
+    def test_a_poll_of_many_requests_asks_at_most_once(self):
+        self.pull.job("test")
+        wait = self.start("checks_succeeded", "pr_approved")
+        for token in None, "a-refused-token":
+            if token:
+                self.log_in(token)
+                self.fake.tokens = set()
+            for _ in range(2):
+                before = self.times_asked()
+                self.poll(wait)
+                self.assertLessEqual(self.times_asked() - before, 1)
+
+    def test_the_error_names_the_command_that_mends_it_and_asks_for_no_restart(self):
+        self.log_in("a-revoked-token")
+        wait = self.start("pr_merged")
+        self.fake.tokens = set()
+        result = self.poll(self.poll(wait))
+        self.assertEqual(result.get("error", {}).get("kind"), "auth", result)
+        self.assertIn(self.on_host("gh auth login", "glab auth login"), result["error"]["message"])
+        self.assertNotRegex(result["error"]["message"] + result["next"], r"(?i)(?<!no )(?<!without a )\brestart")
+
+
+class GitHubLoginsTest(LoginsOnAnyHost, ShellStory):
+    def test_an_enterprise_server_gets_the_enterprise_token_first(self):
+        self.fake.tokens.add("an-enterprise-token")
+        others = {"GH_TOKEN": TOKENS["github"], "GITHUB_API_URL": self.fake.url + "/api/v3"}
+        self.restart(GH_ENTERPRISE_TOKEN="an-enterprise-token", **others)
+        self.pending(self.start("pr_merged"))
+        self.assertEqual({request.token for request in self.fake.requests}, {"an-enterprise-token"})
+
+    def test_the_plugins_and_snippets_pass_the_enterprise_token_on(self):
+        for path in "README.md", ".codex-plugin/plugin.json":
+            with open(os.path.join(os.path.dirname(dw.__file__), path), encoding="utf-8") as file:
+                text = file.read()
+            self.assertEqual(text.count('"GH_ENTERPRISE_TOKEN"'), text.count('"GH_TOKEN"'), path)
+
+
+class GitLabLoginsTest(LoginsOnAnyHost, ShellStory):
+    provider = "gitlab"
+
+    def test_glab_is_made_to_renew_its_token_before_it_is_asked_for_it(self):
+        self.stand_in(
+            "glab", f'[ "$1" = auth ] && read -r host && echo "$host" >> "$HOME/asked" || echo {TOKENS["gitlab"]}'
+        )
+        self.pending(self.start("pr_merged"))
+        host = r"127\.0\.0\.1(:\d+)?"
+        commands = f"glab auth git-credential getprotocol=https\nhost={host}\nglab config get token --host {host}"
+        self.assertRegex("\n".join(self.asked()), rf"\A{commands}\Z")
+
+
+class RealCheckoutsOnAnyHost:
+    def test_an_ssh_alias_is_resolved(self):
+        self.pull.merge()
+        self.check_out("main")
+        self.git("remote", "set-url", "origin", "git@work:acme/widgets.git")
+        self.stand_in("ssh", r"printf 'host work\nuser git\nhostname 127.0.0.1\nport 22\n'")
+        self.expect(self.wait("42", "pr_merged", status=0), "satisfied")
+        self.assertRegex("\n".join(self.asked()), r"\Assh -G (-- )?work\Z")
+
+    def test_in_a_pull_requests_job_a_bare_wait_takes_the_pull_request(self):
+        self.check_out("main")
+        self.git("checkout", "--detach")  # At the test merge commit, which has no checks.
+        self.pull.commits.append(self.git("rev-parse", "HEAD"))
+        self.pull.job("test", "failure")
+        job = self.on_host({"GITHUB_REF": "refs/pull/42/merge"}, {"CI_MERGE_REQUEST_IID": 42})
+        result = self.wait(status=1, **job)
+        self.assertEqual(
+            (result["url"], result["head_sha"]), (self.web("pull/42", "merge_requests/42"), self.pull.head)
+        )
+        self.assertEqual(self.failed(result), ["test"])
+
+
+class GitHubRealCheckoutTest(RealCheckoutsOnAnyHost, ShellStory):
+    def test_a_remote_that_is_a_local_path_is_refused_in_a_whole_sentence(self):
+        self.check_out("main")
+        self.git("remote", "set-url", "origin", os.path.join(self.folder, "widgets.git"))
+        said = self.ended(self.launch("wait", "42"), 2).err
+        self.assertRegex(said, "origin|remote")
+        self.assertNotIn("a host, which", said)
+        self.assertEqual(self.fake.requests, [])
+
+    def test_in_a_branchs_job_a_bare_wait_takes_the_branch(self):
+        self.pull.commit("main", self.check_out("main"))
+        self.build("main", "test", "failure")
+        self.assertEqual(self.wait(status=1, GITHUB_REF="refs/heads/main")["ref"], "main")
+
+    def stored_in(self, *path):
+        self.db = os.path.join(*path)
+        self.restart()
+        return self.start("pr_merged")["wait_id"]
+
+    def test_an_id_is_found_in_a_folder_above_or_in_the_plugins_database(self):
+        above = self.stored_in(self.project, "state", "dumbwaiter.sqlite")
+        plugins = self.stored_in(self.folder, ".dumbwaiter", "waits.sqlite")
+        self.project = os.path.join(self.project, "src", "gears")
+        os.makedirs(self.project)
+        elsewhere = self.launch("status", above, "--json", db=os.path.join(self.folder, "other.sqlite"))
+        self.expect(json.loads(self.ended(elsewhere, 2).out), "unknown")
+        self.pull.merge()
+        commands = [("wait", above), ("wait", plugins), ("status", above), ("cancel", plugins)]
+        for pair in commands[:2], commands[2:]:
+            for child in [self.launch(*command, "--json", db="") for command in pair]:
+                self.expect(json.loads(self.ended(child, 0).out), "satisfied")
+        self.expect(self.wait("--after", above, "pr_closed", status=0, db=""), "satisfied")
+        self.assertEqual(os.listdir(self.project), [])
+        self.wait(self.selector, "pr_merged", status=0, db="")
+        self.assertIn("dumbwaiter.sqlite", os.listdir(os.path.join(self.project, "state")))
+
+    def test_ctrl_c_and_the_timeout_are_obeyed_while_the_checkout_is_resolved(self):
+        self.check_out(self.pull.branch)
+        self.push()
+        self.fake.fail("", self.fake.hang)
+        interrupted = self.launch("wait")
+        self.eventually(lambda: self.fake.requests)
+        interrupted.send_signal(signal.SIGINT)
+        timed = self.launch("wait", "--timeout", "0.2")
+        for child, status in (interrupted, 130), (timed, 124):
+            with self.subTest(status):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(10)
+                self.assertEqual(child.returncode, status)
+                self.assertNotIn("Traceback", self.ended(child, status).err)
+
+
+class GitLabRealCheckoutTest(RealCheckoutsOnAnyHost, ShellStory):
+    provider = "gitlab"
+
+    def test_the_re_run_command_names_its_host(self):
+        job = self.pull.job("test", "failure")
+        advice = self.red(self.start("checks_succeeded"), "test")["next"]
+        self.assertRegex(advice, rf"glab ci retry {job.id} -R \S*127\.0\.0\.1\S*/acme/widgets")
+
+
+class PingTest(Story):
+    def test_only_the_revisions_that_have_it_answer(self):
+        stateless, older = self.spawn("2026-07-28"), self.spawn("2025-11-25")
+        self.assertEqual(stateless.ask("ping").get("error", {}).get("code"), -32601)
+        self.assertEqual(older.ask("ping")["result"], {})
+
+
 # ==== 11. Promises: faults, quota, storage, clocks, processes =========================================================
 
 
@@ -8877,6 +9060,153 @@ class ProcessesTest(Story):
         heard = [body for result in results.values() for body in self.bodies(result)]
         self.assertEqual(set(heard), {comment.body for comment in self.pull.comments})
         self.assertEqual(self.sql("PRAGMA integrity_check"), [("ok",)])
+
+
+class RecoveryTest(RuleStory):
+    """Faults that must neither strand a wait nor go unsaid."""
+
+    def test_a_malformed_reply_is_not_kept(self):
+        portal = reply(200, b"<html>Sign in to the Wi-Fi</html>", ETag='"portal"'), reply(200, {"login": "required"})
+        for self.provider, page, length in itertools.product(["github", "gitlab"], portal, [7, 40]):
+            with self.scene(self.provider, page.body, length):
+                self.build("main", "test", "success")
+                self.fake.fail(r"/commits/\w+(\?|$)", page, times=1)
+                self.ends("green", self.on(FIRST_BASE[:length]))
+
+    def test_a_database_that_will_not_mend_itself_ends_an_await_at_once(self):
+        connect = sqlite3.connect
+
+        def full(*arguments, **options):
+            db = connect(*arguments, **options)
+            db.execute("PRAGMA max_page_count = 1")  # Which means no more pages than it has.
+            return db
+
+        for damage in "corrupt", "newer", "full":
+            with self.scene(damage) as pull, mock.patch("sqlite3.connect", wraps=connect) as opening:
+                wait_id = self.start("comment_received")["wait_id"]
+                pull.comment("x" * 200_000)
+                if damage == "corrupt":
+                    with open(self.db, "wb") as file:
+                        file.write(b"not a database" * 99)
+                elif damage == "newer":
+                    self.sql("PRAGMA user_version = 99")
+                else:
+                    opening.side_effect = full
+                self.later(31)
+                self.restart(**QUICK)
+                began = time.monotonic()
+                result = self.call("wait_await", wait_id=wait_id, timeout_secs=4)
+                self.assertEqual((result.get("wait_id"), result.get("error", {}).get("kind")), (wait_id, "storage"))
+                self.assertLess(time.monotonic() - began, 3)
+
+    def test_an_outage_completes_a_task_after_the_grace_and_leaves_the_wait_pending(self):
+        server = self.spawn("2026-07-28", settle_secs=0.05)
+        tasks = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
+        server.meta["io.modelcontextprotocol/clientCapabilities"] = tasks
+        wait_id = server.call("wait_start", selector=self.selector, condition="pr_merged")["wait_id"]
+        for outage in reply(502), reply(200, b"<html>This is no API</html>"):
+            fault = self.fake.fail("", outage)
+            task = server.reply_to(server.begin("wait_await", wait_id=wait_id))["result"]
+            deadline = time.monotonic() + 10
+            while task.get("status") == "working" and time.monotonic() < deadline:
+                time.sleep(0.02)
+                task = server.ask("tasks/get", taskId=task["taskId"])["result"]
+            self.assertEqual(task.get("status", "completed"), "completed")
+            result = self.expect(task.get("result", task)["structuredContent"], "pending")
+            self.assertEqual(result["error"]["kind"], "unavailable")
+            fault.times = 0
+        self.pull.merge()
+        self.expect(server.call("wait_await", wait_id=wait_id, timeout_secs=PATIENCE / 2), "satisfied")
+
+    def test_a_read_that_is_larger_than_the_hosts_limit_is_paced(self):
+        """At a hundred times the speed: 60 child pipelines, and a host that allows 100 requests a minute."""
+        self.provider, minute, recent = "gitlab", 0.6, []
+        run = self.pull.run()
+        for number in range(60):
+            self.pull.job("test", "success" if number else "failure", self.pull.trigger(f"child {number}", run))
+
+        def limit(handler):
+            now = time.monotonic()
+            recent[:] = [each for each in recent if now - each < minute]
+            if len(recent) >= 100:
+                return reply(429, b"Retry later\n", Retry_After=1)
+            return recent.append(now)
+
+        self.fake.fail("", limit)
+        self.restart(poll_min_secs=0.01, poll_max_secs=0.3, settle_secs=0.3)
+        result = self.call("wait_start", selector=self.selector, condition="checks_succeeded", timeout_secs=15)
+        self.expect(result, "failed", "checks_failed")
+
+    def test_an_abandoned_wait_expires_and_is_deleted_with_the_engine_off(self):
+        self.start("pr_merged", expires_in_secs=60)
+        self.later(24 * HOUR)
+        self.restart()
+        self.assertEqual(self.call("wait_list", status="pending")["waits"], [])
+        for _ in range(2):
+            self.later(31 * 24 * HOUR)
+            self.restart()
+            newest = self.start("pr_closed", expires_in_secs=365 * 24 * HOUR)
+        listed = self.call("wait_list")["waits"]
+        self.assertEqual((len(listed), listed[0]["wait_id"]), (2, newest["wait_id"]))
+
+    @unittest.skipUnless(os.name == "posix", "needs pipes that can be filled")
+    def test_a_result_that_the_host_did_not_read_is_not_delivered(self):
+        for host in "has closed the pipe", "has let it fill":
+            with self.scene(host) as pull:
+                wait = self.start("comment_received")
+                pull.comment("hello")
+                self.assertEqual(self.bodies(self.poll(wait, read=False)), ["hello"])
+                ours, theirs = os.pipe()
+                if "closed" in host:
+                    os.close(ours)
+                else:
+                    self.addCleanup(os.close, ours)
+                    os.set_blocking(theirs, False)
+                    with contextlib.suppress(BlockingIOError):
+                        while os.write(theirs, b"\n" * 512):
+                            pass
+                    os.set_blocking(theirs, True)
+                self.ask_and_hang_up(theirs, wait)
+                self.assertEqual(self.bodies(self.start(after=wait)), ["hello"])
+
+    def ask_and_hang_up(self, stdout, wait):
+        """Has a server that writes to this pipe asked for a wait's result twice, and then kills it."""
+        root = os.path.dirname(os.path.abspath(dw.__file__))
+        environment = bare(self.fake.environment(self.db, **QUICK, PYTHONPATH=root))
+        pipes = {"stdin": subprocess.PIPE, "stdout": stdout, "stderr": subprocess.DEVNULL}
+        calls = [("wait_status", {"wait_id": wait["wait_id"]})] * 2
+        calls.append(("wait_start", {"selector": self.selector, "condition": "pr_approved"}))
+        before = len(self.fake.requests)
+        with subprocess.Popen([sys.executable, "-m", "dumbwaiter_mcp"], env=environment, bufsize=0, **pipes) as child:
+            os.close(stdout)
+            frames = [
+                {"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": {"name": name, "arguments": given}}
+                for number, (name, given) in enumerate(calls)
+            ]
+            child.stdin.write("".join(json.dumps(frame) + "\n" for frame in frames).encode())
+            try:
+                self.eventually(lambda: len(self.fake.requests) > before or child.poll() is not None)
+                time.sleep(0.2)  # The last call has reached the host, so the others have had their turn.
+            finally:
+                child.kill()
+
+    def test_slow_reads_after_a_forced_push_back_to_an_earlier_head_still_give_a_verdict(self):
+        def slowly(handler):
+            self.clock.stall(4)
+            self.clock.passed += 4
+
+        for self.provider in "github", "gitlab":
+            with self.scene(self.provider) as pull:
+                first, job = pull.head, pull.job("test")
+                wait = self.poll(self.start("checks_succeeded"))
+                pull.push()
+                pull.job("test", "failure")
+                red = self.ends("red", wait)
+                wait = self.call("wait_start", after=red["wait_id"], selector={"sha": first})
+                pull.push(sha=first, forced=True)
+                pull.finish(job)
+                self.fake.fail("", slowly)
+                self.assertEqual(self.green(wait)["head_sha"], first)
 
 
 # ==== 12. Upgrades: a database that release 1.0.0 wrote ===============================================================
