@@ -7,7 +7,8 @@
 
 The model waits on a pull request of the fake GitHub, whose check fails. It waits again after that, and a fix passes.
 A set-up passes if the model was handed the failed job's log and then the green, at one request for each; if the user's
-token and variables reached the server; and if a plugin kept its database out of the folder that an update replaces.
+token and variables reached the server; and if a plugin kept its database out of the folder that an update replaces,
+and offered its skill to the model. The README's commands run as they are written, in a clone of the tracked files.
 
 Needs Linux, root, git, node, unshare and ip: it all runs in a network namespace that has only loopback, and each host
 gets a temporary home, a bare environment and dummy keys.
@@ -31,7 +32,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from install import publish, snippet
+from install import fresh_clone, snippet
 from isolate import isolate
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -237,6 +238,8 @@ def exports(home, fake, model, login):
         **few,
         "GITHUB_TOKEN": TOKENS["github"],
         "GH_TOKEN": "ghp_unused",
+        "GH_ENTERPRISE_TOKEN": TOKENS["github"],  # The fake is not github.com, so these two come first.
+        "GITHUB_ENTERPRISE_TOKEN": TOKENS["github"],
         "GITLAB_TOKEN": TOKENS["gitlab"],
         "GLAB_CONFIG_DIR": f"{home}/glab",
         "XDG_CONFIG_HOME": f"{home}/.config",
@@ -272,16 +275,17 @@ def furnish(home, executables, fake):
     for log in "mcp.log", "server.env":
         (home / log).touch()
     path = f"{home}/bin:{executables.resolve()}:{Path(shutil.which('node')).parent}:{os.defpath}"
-    return {"HOME": str(home), "PATH": path, "GIT_CONFIG_GLOBAL": str(publish(home))}
+    return {"HOME": str(home), "PATH": path}
 
 
 def follow_readme(readme, setup, home, place):
     """Sets the host up as the README says, and returns the README's command for running it unattended."""
-    lines = snippet(readme, setup.lead).replace("/path/to", str(ROOT))
+    clone = fresh_clone(home)
+    lines = snippet(readme, setup.lead)
     if setup.file:
-        write(home / setup.file, lines)
+        write(home / setup.file, lines.replace("/path/to", str(clone)))
     else:
-        subprocess.run(["sh", "-ec", lines], stdout=place["stderr"], **place)
+        subprocess.run(["sh", "-ec", lines], stdout=place["stderr"], **{**place, "cwd": clone})
     commands = map(shlex.split, snippet(readme, "**Unattended**").splitlines())
     return next(command for command in commands if command[0] == setup.connect.__name__)
 
@@ -332,6 +336,20 @@ def story_faults(name, home, fake, model):
         yield f"the database is not at ~/{PLUGIN_DB}"
 
 
+def listed_skills(place):
+    """What Claude Code says of the plugin's skills, such as "Skills (1) dumbwaiter"."""
+    details = subprocess.run(["claude", "plugin", "details", "dumbwaiter"], stdout=subprocess.PIPE, text=True, **place)
+    found = re.search(r"Skills \(\d+\).*", details.stdout)
+    return " ".join(found[0].split()) if found else "no skills"
+
+
+def skill_faults(model, listed):
+    if "- dumbwaiter:dumbwaiter" not in flatten(model.requests[:1]):  # Both hosts list it as plugin:skill.
+        yield "the first request did not offer the skill"
+    if listed not in (None, "Skills (1) dumbwaiter"):
+        yield "Claude Code does not list the skill"
+
+
 def check(name, options, home):
     setup = SETUPS[name]
     fake = Fake().serve()
@@ -345,6 +363,8 @@ def check(name, options, home):
         command = follow_readme(options.readme.read_text("utf-8"), setup, home, place)
         flags = setup.connect(home, env, model.url)
         version = re.search(r"\d[\d.]+", subprocess.check_output([command[0], "--version"], text=True, **place))[0]
+        listed = listed_skills(place) if name == "claude-plugin" else None
+        model.requests.clear()  # For that list, Claude Code has the API count the skill's tokens.
         host = subprocess.Popen(command + flags, stdout=log, **place)
         run_until(host, lambda: fake.requests)
     play_ci(host, pull, job, model, options.hold)
@@ -355,6 +375,11 @@ def check(name, options, home):
     facts = f"{name} {version}, MCP {revisions[-1]}, {len(model.requests)} requests to {' and '.join(models)}"
     if model.ratings:
         facts += f", and {len(model.ratings)} to choose that model"
+    if listed:
+        facts += f'; it lists "{listed}"'
+    if name.endswith("-plugin"):
+        faults += skill_faults(model, listed)
+        facts += "" if faults else "; the model was offered the skill"
     if faults:
         print("\n  ".join([f"FAILED: {facts}", *faults]), (home / "host.log").read_text("utf-8")[-2000:], sep="\n")
     else:

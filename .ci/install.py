@@ -1,14 +1,15 @@
-"""Completes a wait with the command as installed from a built wheel, from git, and by the README's uvx line.
+"""Completes a wait with the command as installed from an sdist, a wheel and git, and by the README's pip and uvx lines.
 
     python .ci/install.py [README]
 
-It also checks the plugins' versions. Installing the plugins takes the real hosts: see hosts.py.
+It also checks the plugins' versions and their skill. Installing the plugins takes the real hosts: see hosts.py.
 """
 
 import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ sys.path.insert(0, str(ROOT))
 import dumbwaiter_mcp as dw  # noqa: E402
 from test_dumbwaiter_mcp import QUICK, Fake  # noqa: E402
 
-PUBLIC_URL = "https://github.com/OWNER/dumbwaiter"
+SKILL = ".skills/dumbwaiter/SKILL.md"
 
 
 def snippet(readme, lead):
@@ -31,38 +32,39 @@ def snippet(readme, lead):
     return found[1]
 
 
-def publish(folder):
-    """Commits the tracked files, as they are now, to a new repository in a folder.
-
-    Returns a git configuration under which the project's public addresses lead there, so that the README's lines run
-    as they are written.
-    """
-    repository = folder / "published.git"
-    config = folder / ".gitconfig"
-    addresses = [f"{PUBLIC_URL}.git", PUBLIC_URL, "git@github.com:OWNER/dumbwaiter.git"]
-    rewrites = "".join(f"insteadOf = {address}\n" for address in addresses)
-    config.write_text(f'[user]\nname = CI\nemail = ci@example.com\n[url "{repository.as_uri()}"]\n{rewrites}')
-
-    def git(*arguments):
-        place = {"cwd": ROOT, "env": {"PATH": os.environ["PATH"], "GIT_CONFIG_GLOBAL": str(config)}}
-        return subprocess.check_output(["git", *arguments], text=True, **place)
-
-    git("init", "--quiet", "--bare", repository)
-    elsewhere = ["--git-dir", repository, "--work-tree", ROOT]
-    git(*elsewhere, "add", *git("ls-files").splitlines())
-    git(*elsewhere, "commit", "--quiet", "--message", "Publish")
-    return config
+def line(readme, start):
+    """The first line that starts with some words."""
+    found = re.search(f"^{re.escape(start)} .*", readme, re.MULTILINE)
+    assert found, f"The README has no line that starts with {start}."
+    return found[0]
 
 
-def pip_install(source, folder, environment):
-    """Returns the command that was installed."""
+def fresh_clone(folder):
+    """Makes a repository in a folder of the tracked files, as they are now, and returns its root."""
+    clone = folder / "dumbwaiter"
+    for name in subprocess.check_output(["git", "ls-files"], cwd=ROOT, text=True).splitlines():
+        (clone / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, clone / name)
+    git = ["git", "-c", "user.name=CI", "-c", "user.email=ci@example.com"]
+    for arguments in ["init", "--quiet"], ["add", "--all"], ["commit", "--quiet", "--message", "Copy"]:
+        subprocess.run(git + arguments, cwd=clone, env={"PATH": os.environ["PATH"]}, check=True)
+    return clone
+
+
+def shell(command, folder, environment):
+    """Runs a command as it is written, and returns its output."""
+    return subprocess.check_output(["sh", "-ec", command], cwd=folder, env=environment, text=True)
+
+
+def pip_install(command, clone, folder, environment):
+    """Runs a pip command in the clone, with a new virtual environment active. Returns the program that it installed."""
     venv.create(folder, with_pip=True)
-    pip = [folder / "bin/pip", "install", "--quiet", "--disable-pip-version-check", source]
-    subprocess.run(pip, cwd=folder, env=environment, check=True)
+    shell(command, clone, {**environment, "PATH": f"{folder / 'bin'}{os.pathsep}{environment['PATH']}"})
+    assert list(folder.glob("lib/*/site-packages/dumbwaiter_mcp-*/**/LICENSE")), f"{command} installed no licence."
     return [folder / "bin/dumbwaiter-mcp"]
 
 
-def complete_a_wait(program, folder, environment):
+def complete_a_wait(program, folder, database, environment):
     place = {"cwd": folder, "text": True}
     version = subprocess.check_output([*program, "--version"], env=environment, **place)
     assert dw.__version__ in version, version
@@ -71,7 +73,7 @@ def complete_a_wait(program, folder, environment):
     pull = fake.open_pull()
     job = pull.job("gear-test")
     command = [*program, "wait", "acme/widgets#42", "--json", "--timeout", "30"]
-    settings = fake.environment(str(folder / "waits.sqlite"), **QUICK)
+    settings = fake.environment(str(database), **QUICK)
     settings = {**environment, **settings, "no_proxy": "127.0.0.1"}
     child = subprocess.Popen(command, env=settings, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **place)
     assert any(job.name in line for line in child.stderr), "No progress named the running check."
@@ -89,29 +91,54 @@ def check_plugin_versions():
     print(f"ok: both plugins are version {dw.__version__}")
 
 
+def check_skill():
+    printed = subprocess.check_output([sys.executable, dw.__file__, "skill"])
+    if not (ROOT / SKILL).exists() or (ROOT / SKILL).read_bytes() != printed:
+        sys.exit(f"{SKILL} is out of date. Run: python3 dumbwaiter_mcp.py skill > {SKILL}")
+    print(f"ok: {SKILL} is what the skill command prints")
+
+
+def check_uvx_follows_the_clone(uvx, clone, environment):
+    """uv keeps what it has built from a path, and must notice that a pull has changed the module."""
+    module = clone / "dumbwaiter_mcp.py"
+    module.write_text(f'__version__ = "{dw.__version__}"\ndef main(): print("changed")\n', "utf-8")
+    assert shell(f"{uvx} --version", clone, environment) == "changed\n", "uvx ran a stale build."
+    print("ok: uvx builds again when the module changes")
+
+
 def main(scratch, readme):
     # The installers need the user's own settings, to reach a package index for the build's tools.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("DUMBWAITER_")}
+    withheld = "DUMBWAITER_", "GH_", "GITHUB_", "GITLAB_"
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(withheld)}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment["GIT_CONFIG_GLOBAL"] = str(publish(scratch))
     environment["UV_CACHE_DIR"] = str(scratch / "uv")
-    environment["UV_NO_GITHUB_FAST_PATH"] = "1"  # Or uv would ask GitHub's API for the commit, instead of git.
+    pip_line, uvx_line = line(readme, "python3 -m pip install"), line(readme, "uvx")
+    clone = fresh_clone(scratch)
 
-    build = [sys.executable, "-m", "build", "--quiet", "--wheel", "--outdir", scratch, ROOT / ".ci/package"]
-    subprocess.run(build, check=True)
-    uvx = re.search(r"^uvx .*? dumbwaiter-mcp\b", readme, re.MULTILINE)
-    assert uvx, "The README has no line that starts with uvx."
-    programs = {
-        "a wheel": pip_install(next(scratch.glob("*.whl")), scratch / "wheel", environment),
-        "git": pip_install(f"git+{PUBLIC_URL}#subdirectory=.ci/package", scratch / "git", environment),
-        "uvx": shlex.split(uvx[0]),
+    # With neither --sdist nor --wheel, this builds the sdist, and the wheel from that.
+    build = [sys.executable, "-m", "build", "--quiet", "--outdir", scratch, ".ci/package"]
+    subprocess.run(build, cwd=clone, env=environment, check=True)
+    sources = {
+        "the sdist": next(scratch.glob("*.tar.gz")),
+        "the wheel": next(scratch.glob("*.whl")),
+        "git": f"git+{clone.as_uri()}#subdirectory=.ci/package",
     }
-    for name, program in programs.items():
-        complete_a_wait(program, scratch, environment)
+    commands = {name: f"python3 -m pip install --quiet {shlex.quote(str(source))}" for name, source in sources.items()}
+    commands["a path, by the README's pip line"] = pip_line
+    for number, (name, command) in enumerate(commands.items()):
+        program = pip_install(command, clone, scratch / f"venv{number}", environment)
+        complete_a_wait(program, scratch, scratch / f"pip{number}.sqlite", environment)
         print(f"ok: installed from {name}, and completed a wait")
+
+    shell(uvx_line, clone, environment)
+    uvx = re.match(r".*? dumbwaiter-mcp\b", uvx_line)[0]
+    complete_a_wait(shlex.split(uvx), clone, scratch / "uvx.sqlite", environment)
+    print("ok: ran the README's uvx line, and completed a wait")
+    check_uvx_follows_the_clone(uvx, clone, environment)
 
 
 if __name__ == "__main__":
     check_plugin_versions()
+    check_skill()
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), Path(sys.argv[1] if sys.argv[1:] else ROOT / "README.md").read_text("utf-8"))
