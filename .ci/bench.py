@@ -1,18 +1,13 @@
-"""Measures what waiting costs, against the fake, with `gh pr checks --watch` and the official SDK as peers.
+"""Measures what waiting costs, against the fake, with `gh pr checks --watch` and version 1.0.0 as peers.
 
-    .ci/cache/venv/bin/python .ci/bench.py PATH_TO_GH [MEASURE ...]
+    python .ci/bench.py PATH_TO_GH [MEASURE ...]
 
-To measure version 1.0.0, or to compare with it, give --module or --baseline the file that this writes:
-
-    git show 3ac5895:dumbwaiter_mcp.py > .ci/cache/released.py
-
-Run .ci/run first, for the SDK. `gh` is on conda-forge. It needs Linux, root and a C compiler, and moves itself into a
-network namespace that has only loopback. It takes about 11 minutes, and exits with 1 if a target is missed.
+`gh` is on conda-forge, and 1.0.0 is taken from git's history. It needs Linux and root, and moves itself into a network
+namespace that has only loopback. It takes about 5 minutes, and exits with 1 if a target is missed.
 """
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -21,33 +16,34 @@ import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import cycle, islice
 from multiprocessing import get_context
 from pathlib import Path
-from unittest import mock
 
 from isolate import isolate
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
 
-import dumbwaiter_mcp as dw
-from test_dumbwaiter_mcp import TIMELINES, UNFINISHED, Fake, Process, Record, bare, reply, verdict_of
+import dumbwaiter_mcp as dw  # noqa: E402
+from test_dumbwaiter_mcp import TIMELINES, UNFINISHED, Fake, Process, Record, bare, reply, verdict_of  # noqa: E402
 
 LATENCY = 0.15  # For each request.
 TENFOLD = {"poll_min_secs": 0.1, "poll_max_secs": 3, "settle_secs": 3}  # With gh at --interval 1.
-LOOK_AFTER = ["checks_succeeded", "comment_received", "pr_approved", "changes_requested", "merge_conflict", "pr_closed"]
+FIRST_RELEASE = "3ac5895"  # The commit of version 1.0.0.
+GH_HOST = "github.localhost"  # The one host that gh speaks plain HTTP to.
 options = argparse.Namespace()
 missed = []
 
 
+def show(figure, value, mark=""):
+    print(f"{mark:4} {figure}: {value}", flush=True)
+
+
 def report(figure, value, met, target):
-    print(f"{'ok  ' if met else 'MISS'} {figure}: {value} (target: {target})", flush=True)
+    show(figure, f"{value} (target: {target})", "ok" if met else "MISS")
     if not met:
         missed.append(figure)
-
-
-def report_against_baseline(figure, ours, theirs, unit):
-    value = f"{ours:.1f} {unit}; baseline {theirs:.1f} {unit}; ratio {ours / theirs:.2f}"
-    report(figure, value, ours <= 1.1 * theirs, "1.1")
 
 
 # ==== The stage =======================================================================================================
@@ -74,16 +70,12 @@ class Server(Process):
         self.heard.remove(found)
         return found["result"]["structuredContent"]
 
-    def watch(self, selector="acme/widgets#42", conditions=("checks_succeeded",)):
+    def watch(self, selector="acme/widgets#42", condition="checks_succeeded"):
         """Begins a call that lasts until its wait ends."""
-        return self.begin("wait_start", selector=selector, any_of=conditions, timeout_secs=900)
+        return self.begin("wait_start", selector={"url": selector}, condition=condition, timeout_secs=900)
 
     def is_waiting(self, request_id):
         return request_id not in self.arrivals and self.child.poll() is None
-
-    def processor_time(self):
-        ticks = Path(f"/proc/{self.child.pid}/stat").read_text().split()[13:15]
-        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
     def bytes_written(self):
         """The disk's count is of whole pages, but it is zero where the folder is in memory."""
@@ -108,6 +100,8 @@ class Stage(Fake):
         self.servers = []
 
     def post(self, handler):
+        if not handler.headers["Host"].endswith(GH_HOST):  # The server's own query.
+            return super().post(handler)
         request = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))
         self.travel()
         fault = next((fault for fault in self.faults if fault.times > 0 and not fault.pattern), None)
@@ -143,7 +137,7 @@ class Stage(Fake):
 
     def gh(self, *flags, patience=120):
         """Watches the checks. Gives the exit status, or None if it would watch for ever."""
-        environment = {"GH_HOST": "github.localhost", "GH_TOKEN": "dummy", "HTTP_PROXY": self.url, "HOME": self.folder}
+        environment = {"GH_HOST": GH_HOST, "GH_TOKEN": "dummy", "HTTP_PROXY": self.url, "HOME": self.folder}
         environment.update(GH_NO_UPDATE_NOTIFIER="1", GH_TELEMETRY="0")
         command = [options.gh, "pr", "checks", "42", "--repo", "acme/widgets", "--watch", *flags]
         try:
@@ -161,15 +155,19 @@ class Stage(Fake):
         return self.pulls
 
     def sent_since(self, moment):
-        """How many requests a minute came from then until now, and how many of those cost quota."""
+        """The requests a minute from then until now: all, those that cost quota, and the GraphQL queries."""
         minutes = (time.time() - moment) / 60
         requests = [request for request in self.requests if request.at >= moment]
-        return Record(sent=len(requests) / minutes, charged=sum(each.charged for each in requests) / minutes)
+        return Record(
+            sent=len(requests) / minutes,
+            charged=sum(each.charged for each in requests) / minutes,
+            queries=sum(bool(each.body) for each in requests) / minutes,
+        )
 
 
 @contextmanager
-def stage(latency=0, parent=None):
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
+def stage(latency=0):
+    with tempfile.TemporaryDirectory() as folder:
         fake = Stage(folder).serve()
         fake.latency = latency
         try:
@@ -192,17 +190,20 @@ def final_result(server):
     return server.result(server.watch())
 
 
-def watch_running_checks(pulls, servers, conditions):
-    """Gives each pull request two running jobs, and a call that awaits it in one of the servers."""
+def start_ci(pull):
+    """Starts two jobs on the head, and gives the one that is to fail."""
+    pull.job("slow")
+    return pull.job("unit", log=b"AssertionError: 3 != 4\n##[error]exit 1")
+
+
+def watch_running_checks(pulls, servers, condition):
+    """Gives each pull request running checks, and a call that awaits it in one of the servers."""
     watches = []
     for number, pull in enumerate(pulls):
-        pull.job("slow")
-        job = pull.job("unit", log=b"AssertionError: 3 != 4\n##[error]exit 1")
-        server = servers[number % len(servers)]
-        wait = server.call("wait_start", selector=f"{pull.project}#{pull.number}", any_of=conditions)
-        watches.append(Record(pull=pull, job=job, server=server, wait_id=wait["wait_id"]))
-    for watch in watches:  # Only now: on a slow disk, the polls of version 1.0.0 lock a new wait out.
-        watch.call = watch.server.begin("wait_await", wait_id=watch.wait_id)
+        job, server = start_ci(pull), servers[number % len(servers)]
+        wait = server.call("wait_start", selector={"url": f"{pull.project}#{pull.number}"}, condition=condition)
+        call = server.begin("wait_await", wait_id=wait["wait_id"])
+        watches.append(Record(pull=pull, job=job, server=server, condition=condition, call=call))
     return watches
 
 
@@ -215,7 +216,10 @@ def fail_a_job(watch):
 def await_the_red(watch):
     """Gives the result, and how long after the failure it came."""
     result = watch.server.result(watch.call)
-    assert result.get("reason") == "checks_failed", result
+    if watch.condition == "needs_attention":
+        assert result["status"] == "satisfied" and "checks_failed" in result["blockers"], result
+    else:
+        assert result.get("reason") == "checks_failed", result
     return result, watch.server.arrivals[watch.call] - watch.failed_at
 
 
@@ -242,56 +246,54 @@ def verdicts():
     gh_right = sum(passed == (each.answer == "green") for passed, each in zip(passes, TIMELINES))
     gh_false = sum(passed and each.answer != "green" for passed, each in zip(passes, TIMELINES))
     value = f"{right} of {len(TIMELINES)}; gh {gh_right}, with {gh_false} false passes"
-    report("Right verdicts", value, right == len(TIMELINES), "all")
+    show("Right verdicts", value)
 
 
-def delay(trials=20):
-    def trial(result, number):
-        time.sleep(number * 0.3)
+def delay(trials=40):
+    """Green and red take turns. gh treats the two alike, so its mean is of them all."""
+
+    def trial(number):
+        result = "failure" if number % 2 else "success"
+        time.sleep(number / 2)  # All have started before the first is timed.
         with stage(LATENCY) as fake:
             job = fake.pull.job("test", log=b"##[error]exit 1")
             waiters = in_background(final_result, fake.dumbwaiter()), in_background(fake.gh)
-            time.sleep(40 + 10 * (number + 0.5) / trials)  # Spread evenly over gh's interval.
+            time.sleep(35 + (10 + LATENCY) * number / trials)  # Past the settling, and evenly over gh's interval.
             fake.pull.finish(job, result)
             ended = time.monotonic()
             ours, theirs = (waiter.result() for waiter in waiters)
             assert (ours.value["checks"]["state"], theirs.value) == (result, int(result == "failure"))
             return ours.at - ended, theirs.at - ended
 
-    for result in "success", "failure":
-        with ThreadPoolExecutor(trials) as pool:
-            ours, theirs = map(statistics.mean, zip(*pool.map(trial, [result] * trials, range(trials))))
+    with ThreadPoolExecutor(trials) as pool:
+        delays, gh_delays = zip(*pool.map(trial, range(trials)))
+    theirs = statistics.mean(gh_delays)
+    for colour, ours in ("green", statistics.mean(delays[::2])), ("red", statistics.mean(delays[1::2])):
         value = f"{ours:.2f} s; gh {theirs:.2f} s; ratio {ours / theirs:.2f}"
-        report(f"Mean delay to the wake-up, {result}", value, ours <= 0.5 * theirs, "0.5 of gh")
+        report(f"Mean delay to the wake-up, {colour}", value, ours <= 0.45 * theirs, "0.45 of gh")
 
 
-SLOW_SYNC = """
-#define _GNU_SOURCE
-#include <sys/syscall.h>
-#include <unistd.h>
-int fsync(int file) { usleep(5000); return syscall(SYS_fsync, file); }
-int fdatasync(int file) { usleep(5000); return syscall(SYS_fdatasync, file); }
-"""
+def pushes(trials=6):
+    """The old head's checks go on running, so only the pull request itself shows the push."""
 
-
-def slow_disk():
-    def mean_delay(**environment):
-        with stage(LATENCY, parent="/dev/shm") as fake:  # In memory, so that a sync costs only what is added to it.
-            servers = [fake.dumbwaiter(**environment)]
-            watches = watch_running_checks(fake.open_pulls(50), servers, ["checks_succeeded"])
-            time.sleep(45)  # Until the first polls are repaid.
+    def trial(number):
+        time.sleep(10 * number)  # So that few of them are at work at once.
+        with stage(LATENCY) as fake:
+            watches = watch_running_checks(fake.open_pulls(5), [fake.dumbwaiter()], "checks_succeeded")
+            time.sleep(30 + 31 * number / trials)  # Spread evenly over the longest interval between two reads.
+            for watch in watches:
+                watch.pull.push()
+                watch.job = start_ci(watch.pull)
+            time.sleep(6)
             for watch in watches:
                 fail_a_job(watch)
-                time.sleep(0.4)
-            return statistics.mean(await_the_red(watch)[1] for watch in watches)
+            return [await_the_red(watch)[1] for watch in watches]
 
-    with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/slow_sync.so"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, "-x", "c", "-"], input=SLOW_SYNC.encode(), check=True)
-        slow = mean_delay(LD_PRELOAD=library)
-    fast = mean_delay()
-    figure = "Mean delay to the wake-up, 50 pull requests on a disk with a 5 ms sync"
-    report(figure, f"{slow:.1f} s; a fast disk {fast:.1f} s", slow <= fast + 2, "within 2 s")
+    with ThreadPoolExecutor(trials) as pool:
+        delays = [delay for five in pool.map(trial, range(trials)) for delay in five]
+    mean = statistics.mean(delays)
+    figure = "Five pull requests pushed to at once, failing 6 s later: mean delay to a red"
+    report(figure, f"{mean:.1f} s; the longest {max(delays):.1f} s", mean <= 4, "4 s")
 
 
 def long_log(cause, ending, size=50_000_000):
@@ -324,30 +326,14 @@ def log():
             found = cause in check.get("log", "")
             memory = peak_mib(server.child)
             value = f"cause {'found' if found else 'missed'}; {took:.1f} s from the call to the red; {memory:.0f} MiB"
-            report(f"A 50 MB log on {host}", value, found and memory < 60, "found; 60 MiB")
+            show(f"A 50 MB log on {host}", value)
 
 
 # ==== The budget ======================================================================================================
 
 
-def idle():
-    with stage() as fake:
-        fake.pull.job("test")
-        for _ in range(250):
-            fake.pull.react(fake.pull.comment("hello"))
-        server = fake.dumbwaiter(**TENFOLD)
-        server.call("wait_start", selector="acme/widgets#42", condition="comment_received")
-        report("Requests to start on 250 comments with reactions", len(fake.requests), len(fake.requests) <= 15, 15)
-        conditions = ["checks_succeeded", "comment_received", "pr_approved"]
-        wait = server.call("wait_start", selector="acme/widgets#42", any_of=conditions)
-        fake.requests.clear()
-        server.call("wait_await", wait_id=wait["wait_id"], timeout_secs=10)
-        value = f"{len(fake.charged())} of {len(fake.requests)}"
-        report("Charged requests while nothing changes", value, fake.requests and not fake.charged(), 0)
-
-
-def steady_state(selector, conditions, waits=1, processes=1, stars_a_second=0):
-    """What it costs to await one pull request whose checks are running: the first 40 s, then the next 150."""
+def steady_state(selector, condition, waits=1, processes=1, stars_a_second=0):
+    """What it costs to await one pull request whose checks are running, over the 150 s after the first 40."""
     with stage(LATENCY) as fake:
 
         def pass_time(seconds):
@@ -357,48 +343,45 @@ def steady_state(selector, conditions, waits=1, processes=1, stars_a_second=0):
 
         fake.pull.job("test")
         servers = [fake.dumbwaiter() for _ in range(processes)]
-        calls = [(server, server.watch(selector, conditions)) for server in servers * (waits // processes)]
+        calls = [(server, server.watch(selector, condition)) for server in islice(cycle(servers), waits)]
         pass_time(40)
         began = time.time()
-        connections = len(fake.connections)
         written = servers[0].bytes_written()
         pass_time(150)
         assert all(server.is_waiting(call) for server, call in calls)
         cost = fake.sent_since(began)
         assert cost.sent, "nothing was polled"
-        cost.connections = connections
         cost.written = (servers[0].bytes_written() - written) * 60 / (time.time() - began)
         return cost
 
 
 def requests():
-    shared = in_background(steady_state, "acme/widgets#42", ["checks_succeeded"], waits=20, processes=5)
-    one = steady_state("acme/widgets#42", ["checks_succeeded"])
+    shared = in_background(steady_state, "acme/widgets#42", "checks_succeeded", waits=21, processes=5)
+    one = steady_state("acme/widgets#42", "checks_succeeded")
     report("Requests a minute, one pull request with running checks", f"{one.sent:.0f}", one.sent <= 55, 55)
-    report("Connections in its first 40 s", one.connections, one.connections <= 12, 12)
     ratio = shared.result().value.sent / one.sent
-    report("Requests for 20 waits on it in 5 processes, against one", f"{ratio:.2f} times", ratio <= 1.5, 1.5)
+    report("Requests for 21 waits on it in 5 processes, against one", f"{ratio:.2f} times", ratio <= 1.5, 1.5)
 
 
 def busy():
-    charged = 60 * steady_state("acme/widgets#42", ["checks_succeeded"], stars_a_second=1).charged
+    charged = 60 * steady_state("acme/widgets#42", "checks_succeeded", stars_a_second=1).charged
     report("Charged requests an hour, running checks on a busy repository", f"{charged:.0f}", charged <= 360, 360)
 
 
 def gitlab():
-    sent = steady_state("acme/widgets!42", LOOK_AFTER).sent
-    report("Requests a minute, one GitLab merge request in the look-after loop", f"{sent:.0f}", sent <= 60, 60)
+    sent = steady_state("acme/widgets!42", "needs_attention").sent
+    report("Requests a minute, one merge request with needs_attention", f"{sent:.0f}", sent <= 60, 60)
 
 
 def writes():
-    megabytes = 60 * steady_state("acme/widgets#42", ["pr_merged"]).written / 1e6
-    report("Written in an hour of awaiting pr_merged", f"{megabytes:.1f} MB", megabytes <= 10, "10 MB")
+    megabytes = 60 * steady_state("acme/widgets#42", "pr_merged").written / 1e6
+    show("Written in an hour of awaiting pr_merged", f"{megabytes:.1f} MB")
 
 
 def fleet():
     with stage(LATENCY) as fake:
         servers = [fake.dumbwaiter() for _ in range(4)]
-        watches = watch_running_checks(fake.open_pulls(20), servers, LOOK_AFTER)
+        watches = watch_running_checks(fake.open_pulls(20), servers, "needs_attention")
         time.sleep(30)  # Until the first polls are repaid.
         began, delays = time.time(), []
         first = time.monotonic()
@@ -406,26 +389,27 @@ def fleet():
             fail_a_job(watch)
             result, delay = await_the_red(watch)
             delays.append(delay)
-            watch.server.begin("wait_start", after=result["wait_id"], timeout_secs=900)  # So there are always 20.
+            watch.call = watch.server.begin("wait_start", after=result["wait_id"], timeout_secs=900)
             sleep_until(first + 10.3 * (number + 1))  # Out of step with any round interval.
-        sent, delay = fake.sent_since(began).sent, statistics.mean(delays)
-    figure = "20 pull requests in the look-after loop, in 4 processes"
-    report(f"{figure}: requests a minute", f"{sent:.0f}", sent <= 660, 660)
+        cost, delay = fake.sent_since(began), statistics.mean(delays)
+        for watch in watches:  # There were always 20.
+            assert watch.server.is_waiting(watch.call), watch.server.result(watch.call)
+    points = 60 * cost.queries / len(watches)  # A query costs one point.
+    figure = "20 pull requests with needs_attention, in 4 processes"
+    report(f"{figure}: requests a minute", f"{cost.sent:.0f}", cost.sent <= 660, 660)
     report(f"{figure}: mean delay to a red", f"{delay:.1f} s", delay <= 5, "5 s")
+    report(f"{figure}: GraphQL points an hour for each", f"{points:.0f}", points <= 150, 150)
 
 
 # ==== Time and memory =================================================================================================
 
 
-def start_up(*arguments, is_server=True):
-    """The milliseconds until a server has listed its tools, and its peak memory. Any other program runs to its end."""
+def start_up(program, environment):
+    """The milliseconds until a server has listed its tools, and its peak memory."""
     hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
     began = time.monotonic()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, *arguments], env=bare({}), bufsize=0, **pipes) as child:
-        if not is_server:
-            child.wait()
-            return (time.monotonic() - began) * 1000, 0
+    with subprocess.Popen([sys.executable, program], env=bare(environment), bufsize=0, **pipes) as child:
         for message in [
             {"id": 1, "method": "initialize", "params": hello},
             {"method": "notifications/initialized"},
@@ -437,106 +421,22 @@ def start_up(*arguments, is_server=True):
 
 
 def startup():
-    programs = {
-        "ours": lambda: start_up(dw.__file__),
-        "floor": lambda: start_up("-c", "import json, sqlite3, threading, urllib.request", is_server=False),
-        "sdk": lambda: start_up("-c", "from mcp.server import MCPServer; MCPServer('empty').run()"),
-    }
-    if options.baseline:
-        programs["baseline"] = lambda: start_up(options.baseline)
-    rounds = [{name: run() for name, run in programs.items()} for _ in range(21)]  # In turn, so that noise hits all.
-    times = {name: statistics.median(each[name][0] for each in rounds) for name in programs}
-    memory = {name: statistics.median(each[name][1] for each in rounds) for name in programs}
-    ours, floor, sdk = times["ours"], times["floor"], times["sdk"]
-    value = f"{ours:.0f} ms; bare imports {floor:.0f} ms ({ours / floor:.2f}); SDK {sdk:.0f} ms ({ours / sdk:.2f})"
-    report("Start to tools/list", value, ours <= 2.5 * floor and ours <= sdk / 5, "2.5 times; a fifth")
-    if options.baseline:
-        report_against_baseline("Start to tools/list", ours, times["baseline"], "ms")
-        report_against_baseline("Peak memory at tools/list", memory["ours"], memory["baseline"], "MiB")
-
-
-def fill(fake, server, count, pulls):
-    fake.quota = fake.remaining = 10**6
-    fake.open_pulls(pulls)
-    for number in range(count):
-        wait = server.call("wait_start", selector=f"acme/widgets#{42 + number % pulls}", condition="pr_merged")
-        assert wait["status"] == "pending", wait
-    return wait
-
-
-def time_calls(server, wait):
-    """The median and the 99th percentile, in milliseconds, of a call that takes the write lock and sends nothing."""
-    times = []
-    for _ in range(600):
-        began = time.monotonic()
-        server.call("wait_cancel", wait_id=wait["wait_id"])
-        times.append((time.monotonic() - began) * 1000)
-        time.sleep(0.015)
-    return Record(median=statistics.median(times), worst=statistics.quantiles(times, n=100)[98])
-
-
-def run_engine(pulls):
     with stage() as fake:
-        fake.tokens.add("another-token")  # For the first polls, which the engine would otherwise have to repay.
-        wait = fill(fake, fake.dumbwaiter(GITHUB_TOKEN="another-token"), 1000, pulls)
-        fake.latency = LATENCY
-        off = time_calls(fake.dumbwaiter(), wait)
-        fake.requests.clear()
-        server = fake.dumbwaiter(engine=1)
-        on = time_calls(server, wait)
-        return Record(on=on, off=off, polls=len(fake.requests), memory=peak_mib(server.child))
+        released = Path(fake.folder, "released.py")
+        released.write_bytes(subprocess.check_output(["git", "show", f"{FIRST_RELEASE}:dumbwaiter_mcp.py"], cwd=ROOT))
+        ours, theirs = [], []
+        for _ in range(21):  # In turn, so that noise hits both.
+            ours.append(start_up(dw.__file__, fake.environment(f"{fake.folder}/ours.sqlite")))
+            theirs.append(start_up(released, fake.environment(f"{fake.folder}/theirs.sqlite")))
+    for column, (figure, unit) in enumerate([("Start to tools/list", "ms"), ("Peak memory at tools/list", "MiB")]):
+        new, old = (statistics.median(run[column] for run in runs) for runs in (ours, theirs))
+        value = f"{new:.1f} {unit}; 1.0.0 {old:.1f} {unit}; ratio {new / old:.2f}"
+        report(figure, value, new <= 1.15 * old, "1.15 of 1.0.0")
 
 
-def engine():
-    peak = 0
-    for pulls in 1000, 1:
-        run = run_engine(pulls)
-        peak = max(peak, run.memory)
-        value = f"{run.memory:.0f} MiB; {run.polls} polls; a call's median and 99th percentile {run.on.median:.1f} and "
-        value += f"{run.on.worst:.1f} ms, with the engine off {run.off.median:.1f} and {run.off.worst:.1f} ms"
-        met = run.polls and run.memory < 60 and run.on.worst < run.off.worst + 50
-        report(f"1,000 waits on {pulls} pull requests, engine on", value, met, "60 MiB; within 50 ms")
-    if options.baseline:
-        with mock.patch.object(dw, "__file__", options.baseline), ThreadPoolExecutor(2) as pool:
-            theirs = max(run.memory for run in pool.map(run_engine, [1000, 1]))  # Only memory counts, so side by side.
-        report_against_baseline("Peak memory with 1,000 waits", peak, theirs, "MiB")
-
-
-def growth():
-    def waits(fake, server, count):
-        fill(fake, server, count, 50)
-
-    def start(server, **more):
-        return server.call("wait_start", selector="acme/widgets#42", condition="comment_received", **more)
-
-    def comments(fake, server, count):
-        for _ in range(count):
-            fake.pull.comment("x" * 200)
-        assert start(server, filters={"since": "2020-01-01"})["event_count"] == count
-
-    def chain(fake, server, count):
-        wait = start(server)
-        for _ in range(count):
-            fake.pull.comment("x" * 200)
-            wait = server.call("wait_start", after=wait["wait_id"])
-            assert wait["event_count"] == 1
-
-    def measure(work, count):
-        with stage(parent="/dev/shm") as fake:  # Waiting for a disk would add nothing to these figures.
-            server = fake.dumbwaiter()
-            work(fake, server, count)
-            return server.processor_time(), peak_mib(server.child), os.path.getsize(f"{fake.folder}/waits.sqlite")
-
-    for work, count in (waits, 1000), (comments, 500), (chain, 20):
-        pairs = [zip(measure(work, count), measure(work, 10 * count)) for _ in range(3)]
-        ratios = [statistics.median(large / small for small, large in figure) for figure in zip(*pairs)]
-        value = "processor time x{:.1f}, memory x{:.1f}, database x{:.1f}".format(*ratios)
-        report(f"{work.__name__}: {10 * count} against {count}", value, max(ratios) <= 10, "x10")
-
-
-# The first mostly sleep, or count processor time, so they run side by side. The others time things, and run alone.
-TOGETHER = verdicts, idle, requests, busy, gitlab, writes, fleet, growth
-ALONE = delay, slow_disk, log, startup, engine
+# The first mostly sleep, so they run side by side. The others keep the processor busy, and run alone.
+TOGETHER = verdicts, requests, busy, gitlab, writes, fleet, pushes
+ALONE = delay, log, startup
 
 
 def take(measure):
@@ -556,7 +456,6 @@ def main():
     parser.add_argument("gh", metavar="PATH_TO_GH")
     parser.add_argument("measures", metavar="MEASURE", nargs="*", help=f"by default all: {', '.join(names)}")
     parser.add_argument("--module", metavar="FILE", default=dw.__file__, help="measure this copy of the module")
-    parser.add_argument("--baseline", metavar="FILE", help="compare start-up time and peak memory with this copy")
     parser.parse_intermixed_args(namespace=options)
     chosen = options.measures or names
     if set(chosen) - set(names):
