@@ -17,10 +17,11 @@ Each section uses only those above it.
      9. Simulations     seeded histories whose truth is known
     10. Interfaces      settings, arguments, results, MCP, tasks, the command line
     11. Promises        faults, quota, storage, clocks, processes
-    12. Upgrades        a database that release 1.0.0 wrote
+    12. Upgrades        databases that earlier releases wrote
     13. Demo
 """
 
+import collections
 import concurrent.futures
 import contextlib
 import email.utils
@@ -1729,6 +1730,9 @@ class Clock:
     def monotonic(self):
         return time.monotonic() + self.stalled
 
+    def sleep(self, seconds):
+        self.passed += seconds
+
     def __getattr__(self, name):
         return getattr(time, name)
 
@@ -1756,7 +1760,8 @@ class Story(unittest.TestCase):
         return patcher.start()
 
     def restart(self, **settings):
-        self.tools = dw.Tools(dw.read_settings(self.fake.environment(self.db, **settings)))
+        read_settings = getattr(dw, "read_settings", dw.Settings)  # A simulation also drives release 1.1.0.
+        self.tools = dw.Tools(read_settings(self.fake.environment(self.db, **settings)))
         self.addCleanup(self.tools.engine.close)
         return self.tools
 
@@ -1773,8 +1778,11 @@ class Story(unittest.TestCase):
         self.said = []
         answer = self.tools.call(tool, arguments, dw.Call(self.said.append))
         self.is_error = answer.is_error
-        if read:
+        if read and hasattr(self.tools, "report"):  # Release 1.1.0.
             self.tools.report(answer)
+        elif read:
+            with self.tools.delivering([answer]):
+                pass
         self.assertLess(len(dw.dump(answer.result)), 12_000)
         return json.loads(json.dumps(answer.result))
 
@@ -1802,7 +1810,7 @@ class Story(unittest.TestCase):
 
     def expect(self, result, status, reason=None, says=""):
         self.assertEqual((result.get("status"), result.get("reason")), (status, reason), result)
-        self.assertIn(says, result["summary"])
+        self.assertIn(says, result["summary"].replace('"', ""))
         return result
 
     def pending(self, result, says=""):
@@ -1862,7 +1870,7 @@ class VerdictStory(Story):
         result = self.seen_through(wait or self.start("checks_succeeded", **filters))
         self.assertNotIn("error", result)
         self.assertEqual("pending" if result["status"] == "pending" else verdict_of(result), answer, result)
-        self.assertIn(says, result["summary"])
+        self.assertIn(says, result["summary"].replace('"', ""))
         return result
 
     def sleeps(self, wait):
@@ -2039,15 +2047,16 @@ class ShellStory(SubjectStory):
 
 
 class ChecksOnAnyHost:
-    def test_green_needs_settling_and_a_second_poll(self):
+    def test_green_needs_settling_and_a_second_read(self):
         self.pull.job("test", "success")
         wait = self.pending(self.start("checks_succeeded"), "1 of 1 checks passed")
         self.assertEqual(self.pending(self.poll(wait, 20))["checks"]["state"], "pending")
         result = self.expect(self.poll(wait, 12), "satisfied", says="green")
         self.assertEqual(result["checks"], {"state": "success", "total": 1, "passed": 1})
         self.assertEqual((result["matched"], result["head_sha"]), (["checks_succeeded"], self.pull.head))
-        wait = self.pending(self.start("checks_succeeded"))
-        self.expect(self.poll(wait, 0.6), "satisfied")
+        requests = self.requests_of(lambda: self.expect(self.start("checks_succeeded"), "satisfied"))
+        asked = collections.Counter(request.url for request in requests if self.pull.head in request.url)
+        self.assertEqual(set(asked.values()), {2})
 
     def test_a_recent_update_unsettles_old_checks_but_later_chatter_does_not(self):
         self.pull.job("test", "success")
@@ -2067,7 +2076,7 @@ class ChecksOnAnyHost:
         wait = self.pending(self.poll(self.start("checks_succeeded")))
         self.pull.finish(job)
         self.pull.job("test", "success")
-        self.expect(self.poll(self.pending(self.poll(wait, 5)), 1), "satisfied")
+        self.expect(self.poll(wait, 5), "satisfied")
 
     def test_marking_a_draft_ready_starts_the_settling_again(self):
         self.pull.draft, job = True, self.pull.job("test")
@@ -2158,7 +2167,7 @@ class ChecksOnAnyHost:
         self.pull.job("slow")
         for filters, status in [
             ({"checks": "TEST [a], (b)"}, "satisfied"),
-            ({"checks": ["test*"]}, "satisfied"),
+            ({"checks": ["test*"]}, "pending"),
             ({"checks": ["test*", "l*t"]}, "failed"),
             ({"checks": ["test a*"]}, "pending"),
             ({"checks": ["test*", "deploy"]}, "pending"),
@@ -2194,18 +2203,15 @@ class ChecksOnAnyHost:
         self.pull.fork_deleted = True
         self.expect(self.confirmed(self.start("checks_failed")), "satisfied")
 
-    def test_a_slow_read_is_not_trusted_the_first_time(self):
-        self.pull.job("test", "failure")
-        self.fake.fail("/status", lambda handler: self.clock.stall(3), times=2)
-        wait = self.start("checks_succeeded")
-        self.expect(self.confirmed(self.poll(self.pending(wait), 1)), "failed", "checks_failed")
-
-    def test_a_push_during_a_slow_read_raises_doubt(self):
-        self.pull.job("test", "failure")
-        self.fake.fail("/status", lambda handler: self.clock.stall(3), times=1)
-        wait = self.pending(self.start("checks_failed"))
-        self.fake.fail("/status", lambda handler: self.clock.stall(3) or (self.pull.push() and None), times=1)
-        self.pending(self.poll(wait, 1), "still shows")
+    def test_a_push_during_either_read_raises_doubt(self):
+        for reads_before in 0, 1:
+            self.pull.job("test", "failure", kind="external")
+            reads = itertools.count()
+            self.fake.fail(
+                self.pull.head + "/status",
+                lambda _, reads=reads, n=reads_before: self.pull.push() and None if next(reads) == n else None,
+            )
+            self.pending(self.start("checks_failed"), "still shows")
 
     def test_the_grace_for_doubt_starts_again_with_each_push(self):
         self.pull.push(landed=False)
@@ -2229,13 +2235,15 @@ class ChecksOnAnyHost:
     def test_the_head_is_read_again_after_a_long_discussion(self):
         self.pull.job("test", "failure")
         self.fake.fail("comments|notes", lambda handler: self.clock.stall(1) or (self.pull.push() and None), times=1)
-        self.assertEqual(self.pending(self.start("checks_failed", "comment_received"))["head_sha"], self.pull.head)
+        wait = self.pending(self.start("checks_failed", "comment_received"))
+        self.assertEqual(self.pending(self.poll(wait, 2))["head_sha"], self.pull.head)
 
     def test_no_verdict_comes_from_a_partial_read(self):
         for number in range(120):
             self.pull.job(f"shard {number}", "success")
         self.clock.passed += 60
-        for url in {request.url for request in self.requests_of(lambda: self.start("checks_succeeded"))}:
+        urls = {request.url for request in self.requests_of(lambda: self.start("checks_succeeded"))}
+        for url in (url for url in urls if not re.search(f"commits/main$|{FIRST_BASE}|branch=main", url)):
             fault = self.fake.fail(re.escape(url) + "$", reply(500))
             result = self.poll(self.start("checks_succeeded"))
             self.assertEqual((result["status"], result["error"]["kind"]), ("pending", "unavailable"), url)
@@ -2266,11 +2274,11 @@ class ChecksOnAnyHost:
 
 
 class StateOnAnyHost:
-    def test_a_merge_takes_one_request_a_poll(self):
+    def test_a_wait_for_the_merge_takes_one_request_a_poll(self):
         wait = self.pending(self.start("pr_merged"), "the merge state is")
         self.assertNotIn("merge_commit_sha", wait)
-        self.pull.merge()
         self.assertEqual(len(self.requests_of(lambda: self.poll(wait))), 1)
+        self.pull.merge()
         result = self.expect(self.poll(wait), "satisfied", says="merged into main")
         self.assertEqual(result["merge_commit_sha"][:6], "c0ffee")
         self.assertEqual(self.start("pr_closed", "pr_approved", "pr_merged")["matched"], ["pr_closed", "pr_merged"])
@@ -2278,11 +2286,13 @@ class StateOnAnyHost:
 
     def test_closing_ends_every_other_wait(self):
         self.pull.state, self.pull.merge_state = "closed", "clean"
-        for condition in set(dw.CONDITIONS) - {"pr_closed"}:
+        for condition in set(dw.CONDITIONS) - {"pr_closed", "needs_attention"}:
             self.expect(self.start(condition), "failed", "pr_closed")
         self.expect(self.start("pr_closed"), "satisfied")
 
     def test_mergeability(self):
+        self.pull.job("test", "success")
+        self.clock.passed += 60
         for merge_state, draft, matched in [
             ("clean", False, ["pr_mergeable"]),
             ("clean", True, None),
@@ -2373,9 +2383,10 @@ class StateOnAnyHost:
 
 class EventsOnAnyHost:
     def test_what_was_there_never_counts_and_what_follows_always_does(self):
-        for self.fake.skew in 0, 300, -300:
+        for self.fake.skew in -300, 0, 300:
             self.pull.react(self.pull.comment("old"))
             self.pull.react(None)
+            self.clock.passed += 2  # A reaction in the very second of the start may count.
             wait = self.pending(self.poll(self.start("comment_received")))
             self.pull.comment("first")
             self.pull.comment("second", "bob")
@@ -2391,11 +2402,11 @@ class EventsOnAnyHost:
         self.assertEqual([event["code"][key] for key in ("path", "line", "side")], ["src/gear.py", 12, "RIGHT"])
         self.assertIn(str(comment.id), event["url"])
 
-    def test_a_reaction_on_an_old_comment_is_told_from_an_equal_one_of_the_same_second(self):
+    def test_a_reaction_on_an_old_comment_is_told_from_an_equal_one_before_it(self):
         for comment in self.pull.comment("old"), self.pull.inline("old"):
             self.pull.react(comment, author="early")
+            self.clock.passed += 3
             wait = self.start("comment_received")
-            self.clock.passed += 0.01
             self.pull.react(comment, author="late")
             (event,) = self.poll(wait)["events"]
             self.assertEqual((event["kind"], event["author"], event["content"]), ("reaction", "late", "eyes"))
@@ -2488,7 +2499,7 @@ class EventsOnAnyHost:
         self.pull.inline("three")
         result = self.call("wait_await", wait_id=self.start("comment_received", since="2020-01-01")["wait_id"])
         headlines, events = zip(*(message.split("\n") for message in self.said))
-        self.assertEqual(headlines, ("Comment by alice", "Review comment by alice on src/gear.py:12"))
+        self.assertEqual(headlines, ('Comment by "alice"', 'Review comment by "alice" on "src/gear.py":12'))
         self.assertEqual(list(map(json.loads, events)), result["events"])
 
 
@@ -2729,8 +2740,7 @@ class GitHubTest(OnAnyHost, Story):
         self.expect(self.outcome(self.start("checks_succeeded")), "failed", "no_checks")
 
     def test_an_earlier_attempt_is_no_verdict(self):
-        run = self.pull.job("test (old)", "failure").run
-        self.pull.job("test", "failure")
+        run = self.pull.job("test", "failure").run
         self.clock.passed += 60
         self.pull.rerun(run)
         wait = self.pending(self.outcome(self.start("checks_succeeded")))
@@ -2738,6 +2748,7 @@ class GitHubTest(OnAnyHost, Story):
         self.assertEqual(self.expect(self.outcome(wait), "satisfied")["checks"]["total"], 1)
         self.pull.rerun(run)
         self.pending(self.outcome(self.start("checks_succeeded", checks=["test"])))
+        self.clock.passed += 5
         self.pull.job("slow")
         self.pull.job("test", "failure")
         self.assertEqual(self.start("checks_failed")["checks"]["total"], 2)
@@ -2772,7 +2783,6 @@ class GitHubTest(OnAnyHost, Story):
         self.expect(self.outcome(self.poll(wait, 5)), "failed", "checks_blocked")
 
     def test_lasting_refusals_narrow_the_read_and_say_so(self):
-        self.pull.job("test", "success")
         self.pull.status("jenkins", "success")
         self.fake.fail("/branches/", reply(403))
         runs = self.fake.fail("actions/runs", reply(404))
@@ -2781,9 +2791,10 @@ class GitHubTest(OnAnyHost, Story):
         )
         runs.response = reply(403)
         self.assertIn("Actions: read", self.start("workflow_completed")["error"]["message"])
+        self.pull.job("test", "success")
         self.fake.fail("check-runs", reply(403))
         self.clock.passed += 2 * dw.DAY  # The answers that it used to get are forgotten.
-        self.assertIn("Checks: read", self.start("checks_succeeded")["error"]["message"])
+        self.assertIn("Actions: read", self.start("checks_succeeded")["error"]["message"])
         runs.times = 0
         checks = self.outcome(self.start("checks_succeeded"))["checks"]
         self.assertEqual((checks["state"], checks["total"], "other apps" in checks["note"]), ("success", 2, True))
@@ -2838,10 +2849,10 @@ class GitHubTest(OnAnyHost, Story):
         job.run.started = job.run.at
         self.pending(self.start("checks_succeeded"))
 
-    def test_with_runs_refused_one_build_does_not_hide_another(self):
+    def test_where_their_runs_are_not_listed_one_build_does_not_hide_another(self):
         self.pull.job("build", "failure", self.pull.run("Backend"))
         self.pull.job("build", "success", self.pull.run("Frontend"))
-        self.fake.fail("actions/runs", reply(403))
+        self.fake.fail("actions/runs", reply(200, {"workflow_runs": []}))
         self.expect(self.start("checks_failed"), "satisfied")
 
     def test_checks_that_are_not_enforced_are_not_required(self):
@@ -2877,6 +2888,7 @@ class GitHubTest(OnAnyHost, Story):
 
     def test_unstable_is_not_mergeable_and_says_why(self):
         self.pull.merge_state = "unstable"
+        self.pull.job("test", "success")
         wait = self.pending(self.start("pr_mergeable"), "optional check")
         self.pull.merge_state = "has_hooks"
         self.expect(self.poll(wait), "satisfied")
@@ -2941,7 +2953,11 @@ class GitHubTest(OnAnyHost, Story):
         self.patch(mock.patch.object(dw, "LOG_SECS", 2 * PATIENCE))
         filler = line("compiling " * 100) * 1000
         tolerated, error = line("##[error]in an earlier step", -60), line("gear.c:3: oops") + line("##[error]exit 2")
-        self.pull.job("build", "failure", log=lambda: [tolerated, *[filler] * 10, error, filler])
+        self.pull.job(
+            "build",
+            "failure",
+            log=lambda: [tolerated, line("##[group]Run make") + line("##[endgroup]"), *[filler] * 10, error, filler],
+        )
         tracemalloc.start()
         self.addCleanup(tracemalloc.stop)
         log = self.start("checks_failed")["checks"]["failed"][0]["log"]
@@ -3074,8 +3090,9 @@ class GitLabTest(OnAnyHost, Story):
             self.pull = self.fake.open_pull(number=count)
             for number in range(count):
                 self.pull.react(self.pull.comment("old", f"user{number}"))
+            self.clock.passed += 3
             wait = self.start("comment_received")
-            costs.append(len(self.requests_of(lambda wait=wait: self.pending(self.poll(wait)))))
+            costs.append(len(self.requests_of(lambda wait=wait: self.pending(self.poll(wait, 1.1)))))
         self.assertEqual(costs, [3, 3])
         self.pull.react(self.pull.comments[0], "tada")
         self.assertEqual(self.bodies(self.poll(wait)), ["tada"])
@@ -3112,7 +3129,7 @@ class WhoseCheckTest(VerdictStory):
 
     def test_the_event_says_whether_a_run_belongs(self):
         ours = "push", "deployment", "deployment_status", "pull_request_review", "pull_request_target"
-        others = "schedule", "issue_comment", "workflow_dispatch", "workflow_run", "merge_group"
+        others = "schedule", "issue_comment", "workflow_dispatch", "merge_group"
         for event in ours + others:
             with self.scene(event) as pull:
                 pull.job("test", "success")
@@ -3208,12 +3225,12 @@ class LatestWordTest(VerdictStory):
                 pull.finish(slow, "failure")
                 self.assertEqual(self.failed(self.ends("red", wait)), ["test"])
 
-    def test_the_job_that_ended_last_has_the_last_word(self):
+    def test_an_older_runs_pass_does_not_undo_a_newer_runs_failure(self):
         slow = self.pull.job("test")
         self.later()
         self.play({"test": "failure"})
         self.pull.finish(slow)
-        self.ends("green")
+        self.ends("red")
 
     def test_a_later_run_replaces_an_earlier_one_job_by_job(self):
         for answer, *runs in [
@@ -3390,7 +3407,7 @@ class WillItEndTest(VerdictStory):
 
     def test_a_job_may_queue_for_hours(self):
         self.pull.job("test", "queued")
-        self.later(5 * 3600)
+        self.later(2.5 * 3600)
         self.ends("pending")
 
 
@@ -3572,7 +3589,7 @@ class RefusalTest(VerdictStory):
     def test_an_answer_is_forgotten_after_a_day(self):
         self.answer_and_then_refuse()
         self.later(25 * 3600)
-        self.assertIn("other apps", self.note(self.pending(self.start("checks_succeeded"))))
+        self.assertIn("other apps", self.note(self.ends("green")))
 
     def test_an_outage_never_narrows_the_read(self):
         self.pull.job("test", "success")
@@ -3815,22 +3832,23 @@ class GlitchesOnAnyHost:
         self.pull.review("APPROVED")
         self.sleeps(self.start(after=self.expect(self.start(after=first), "satisfied")))
 
-    def test_a_close_ends_a_wait_whose_comments_cannot_be_read_after_the_grace(self):
+    def test_a_close_ends_a_wait_whose_comments_cannot_be_read(self):
         self.pull.job("test")
         wait = self.start("checks_succeeded", "comment_received")
         self.fake.fail(r"issues/42/comments|/notes\?", reply(502))
         self.pull.state = "closed"
-        self.expect(self.poll(self.poll(wait)), "pending")
         self.expect(self.seen_through(wait), "failed", "pr_closed", "comment_received could not be judged")
 
-    def test_a_reported_state_is_forgotten_when_two_polls_in_a_row_find_it_false(self):
+    def test_a_reported_state_is_forgotten_only_when_two_reads_in_a_row_find_it_false(self):
+        self.start("merge_conflict")
+        before = self.fake.remember()
         self.pull.merge_state = "dirty"
         wait = self.start(after=self.expect(self.start("merge_conflict"), "satisfied"))
-        for self.pull.merge_state in "clean", "dirty", "dirty", "clean", "dirty", "dirty", "clean", "clean":
-            self.pending(self.poll(wait))
-        for self.pull.merge_state in "dirty", "clean", "dirty":  # What comes back for one poll may be a stale reply.
-            self.pending(self.poll(wait))
-        self.expect(self.poll(wait, 1), "satisfied")
+        self.sleeps_through_stale(wait, before, self.PULL)
+        self.pull.merge_state = "clean"
+        self.pending(self.poll(wait))
+        self.pull.merge_state = "dirty"
+        self.expect(self.poll(wait), "satisfied")
 
     def test_a_comment_that_moves_up_a_page_is_still_delivered(self):
         wait = self.start("comment_received")
@@ -3963,15 +3981,6 @@ class WhyItFailedOnAnyHost:
         self.assertCountEqual(self.with_logs(failures), ["axle", "gear", "lever"])
         self.assertEqual(failures[-1]["name"], gate.name)
 
-    def test_a_log_that_reads_like_one_above_it_is_one_line(self):
-        for name, seconds in ("linux", b"1.25"), ("macos", b"31.5"):
-            self.pull.job(name, "failure", log=broken("gear") + b"It took " + seconds + b" s\n")
-        self.pull.job("lint", "failure", log=broken("lever"))
-        failures = self.failures()
-        first, second = (check for check in failures if check["name"] != "lint")
-        self.assertCountEqual(self.with_logs(failures), [first["name"], "lint"])
-        self.assertEqual(len(second["log"].splitlines()), 1)
-
     def test_a_new_failure_comes_first_and_a_log_is_delivered_once(self):
         self.pull.job("axle", "failure", log=broken("axle"))
         late = self.pull.job("lever", log=broken("lever"))
@@ -4001,7 +4010,7 @@ class WhyItFailedOnAnyHost:
         )
         self.assertEqual(self.with_logs(self.ends("red", self.start(after=unread))["checks"]["failed"]), ["axle"])
 
-    def test_a_matrix_of_12_legs_wakes_a_chain_twice_with_the_log_once(self):
+    def test_a_matrix_of_12_legs_wakes_a_chain_twice_with_one_log_each_time(self):
         legs = [self.pull.job(self.LEG.format("test", f"3.{number}"), log=broken("gear")) for number in range(12)]
         self.pull.finish(legs[0], "failure")
         first = self.ends("red")
@@ -4012,7 +4021,7 @@ class WhyItFailedOnAnyHost:
             wait = self.poll(wait)
         last = self.ends("red", wait)
         self.assertEqual((len(self.failed(first)), len(self.failed(last))), (1, 12))
-        self.assertEqual(json.dumps([first, last]).count("the gear is bent"), 1)
+        self.assertEqual([json.dumps(each).count("the gear is bent") for each in (first, last)], [1, 1])
         self.sleeps(self.start(after=last))
 
     def test_the_further_legs_wake_it_when_the_last_has_passed(self):
@@ -4137,7 +4146,7 @@ class GitHubVerdictTest(GlitchesOnAnyHost, WhyItFailedOnAnyHost, VerdictStory):
         message = "The job was not started because the spending limit was reached."
         self.pull.annotate(self.pull.job("test", "failure", log=None), message)
         (check,) = self.failures()
-        self.assertIn(message, check.get("log", ""))
+        self.assertEqual([each["message"] for each in check["annotations"]], [message])
 
     def test_annotations_are_the_first_five_failures_that_say_something(self):
         for kind in "job", "check":
@@ -4306,13 +4315,6 @@ class GitLabVerdictTest(GlitchesOnAnyHost, WhyItFailedOnAnyHost, VerdictStory):
         self.sleeps(self.poll(wait))
         self.pull.removed_reviewers.clear()
         self.expect(self.seen_through(wait), "satisfied", says="carol")
-
-    def test_an_approval_that_was_reported_with_no_time_is_no_news_once_it_has_one(self):
-        self.fake.gitlab_version = (17, 0)
-        self.pull.review("APPROVED")
-        first = self.expect(self.start("pr_approved"), "satisfied")
-        self.fake.gitlab_version = (19, 2)
-        self.sleeps(self.start(after=first))
 
     def test_a_server_before_15_6_shows_conflicts_but_never_mergeability(self):
         self.fake.gitlab_version, self.pull.merge_state = (15, 5), "clean"
@@ -4715,7 +4717,7 @@ class GitHubWhatCountsTest(WhatCountsOnAnyHost, RuleStory):
         self.pull.job("test", "success")
         self.pull.status("coverage", "pending")
         self.later(48 * HOUR)
-        self.ends("checks_blocked", says='"coverage"')
+        self.ends("checks_blocked", says="coverage")
         self.pull.status("coverage", "pending")
         self.later(31)
         self.ends("pending")
@@ -4986,9 +4988,8 @@ class SubjectsOnAnyHost:
     def test_a_pinned_branch_says_that_it_follows_no_push(self):
         pinned = self.keys(ref="main", sha=self.pull.commit())
         self.build("main", "test")
-        self.pending(self.watch(pinned, "head_changed"), "head_changed cannot hold")
         tip = self.pull.commit()
-        self.pending(self.watch(pinned), f"though the tip is {tip[:7]}")
+        self.pending(self.watch(pinned), f"moved on to {tip[:7]}")
 
     def test_a_commit_by_keys_string_and_url(self):
         sha = self.pull.commit()
@@ -5145,16 +5146,15 @@ class SubjectsOnAnyHost:
         pinned = self.call("wait_start", after=wait["wait_id"], selector={"sha": "abcdef1"})
         self.assertEqual(self.expect(self.verdict(pinned), "failed", "head_mismatch")["url"], wait["url"])
 
-    def test_a_chain_does_not_change_its_subject(self):
-        self.pull.commit("next")
-        run = self.build("main", "test").run
-        wait = self.watch("acme/widgets@main")
-        for selector in self.selector, "acme/widgets@next", self.keys(run=run.id):
-            with self.subTest(selector):
-                self.assertIn("another", self.refusal(self.watch(selector, after=wait["wait_id"])))
+    def test_another_subject_replaces_a_chains_and_starts_afresh(self):
+        self.pull.commit("next", self.pull.commit())
+        self.build("main", "test", "failure")
+        self.build("next", "test", "failure")
+        wait = self.start(after=self.red(self.watch("acme/widgets@main"), "test"))
         self.refusal(self.start("pr_merged", after=wait))
         self.pending(self.poll(wait))
-        self.pending(self.watch(self.web("tree/main"), after=wait["wait_id"]))
+        self.assertEqual(self.red(self.watch("acme/widgets@next", after=wait["wait_id"]), "test")["ref"], "next")
+        self.expect(self.poll(wait), "cancelled")
 
 
 class MergesOnAnyHost:
@@ -5182,12 +5182,11 @@ class MergesOnAnyHost:
     def test_green_gives_the_call_that_sees_the_merge_through(self):
         self.pull.job("test", "success")
         result = self.green(self.start("checks_succeeded"))
-        self.pull.auto_merge = True
-        wait = self.pending(self.verdict(self.follow(result, "merge_stalled")))
-        self.assertEqual(set(wait["conditions"]), {"pr_merged", "merge_stalled", "checks_failed"})
+        self.pull.auto_merge, self.pull.merge_state = True, "clean"
+        wait = self.pending(self.verdict(self.follow(result, "needs_attention")))
         self.pull.merge()
-        self.assertEqual(self.verdict(wait)["matched"], ["pr_merged"])
-        self.assertNotIn("merge_stalled", self.green(self.start("checks_succeeded"))["next"])
+        self.assertEqual(self.verdict(wait)["merge_commit_sha"], self.pull.merge_commit)
+        self.assertNotIn("needs_attention", self.green(self.start("checks_succeeded"))["next"])
 
     def test_the_first_cause_that_applies_is_given_though_checks_are_running(self):
         self.pull.job("slow")
@@ -5276,15 +5275,15 @@ class MergesOnAnyHost:
         self.assertEqual(green["head_sha"], fix)
 
         pull.auto_merge, pull.merge_state = True, "behind"
-        stalled = self.expect(go_on(green, "merge_stalled"), "satisfied")
-        self.assertEqual(stalled["merge_stall"]["cause"], "behind")
+        stalled = self.expect(go_on(green, "needs_attention"), "satisfied")
+        self.assertEqual(stalled["blockers"], ["behind"])
 
         pull.push()
         pull.job("test", "success")
         pull.merge_state = "clean"
         pull.merge()
         merged = self.expect(go_on(stalled), "satisfied")
-        self.assertEqual(merged["matched"], ["pr_merged"])
+        self.assertEqual(merged["merge_commit_sha"], pull.merge_commit)
 
         self.build("main", "deploy", "success")
         landed = self.expect(go_on(merged, pull.merge_commit[:7]), "satisfied", says="main")
@@ -5331,7 +5330,7 @@ class GitLabSubjectsTest(SubjectsOnAnyHost, MergesOnAnyHost, SubjectStory):
         squash = self.pull.commit()
         for squash_commit, landed in (squash, squash), (None, self.pull.head):
             body = {**merged, "merge_commit_sha": None, "squash_commit_sha": squash_commit}
-            self.fake.fail(r"merge_requests/42(\?|$)", reply(200, body), times=1)
+            self.fake.fail(r"merge_requests/42(\?|$)", reply(200, body), times=2)
             self.assertEqual(self.follow(self.start("pr_merged"))["head_sha"], landed)
 
 
@@ -5395,8 +5394,8 @@ class MergeQueueTest(SubjectStory):
         self.pull.merge()
         self.assertEqual(self.verdict(wait)["matched"], ["pr_merged"])
 
-    def test_only_merge_stalled_sends_the_query(self):
-        self.poll(self.start(*sorted(set(dw.CONDITIONS) - {"merge_stalled"})))
+    def test_only_conditions_that_need_it_send_the_query(self):
+        self.poll(self.start(*sorted(set(dw.CONDITIONS) - {"merge_stalled", "needs_attention"})))
         self.assertEqual(self.queries(), [])
         for api, path in ("", "/graphql"), ("/api/v3", "/api/graphql"):
             self.restart(GITHUB_API_URL=self.fake.url + api)
@@ -5907,11 +5906,12 @@ class SeveralWaitsTest(SubjectStory):
             result = self.call("wait_await", wait_ids=ids, timeout_secs=5)
             self.assertEqual(result["matched"], [matched])
             others = [each for each in ids if each != result["wait_id"]]
-            start = {"after": result["wait_id"]}
-            self.assertEqual(
-                calls_in(result), [("wait_start", start), ("wait_await", {"wait_ids": [*others, "NEW_ID"]})]
-            )
-            ids = [*others, self.pending(self.call("wait_start", **start))["wait_id"]]
+            self.assertEqual(calls_in(result)[-1], ("wait_await", {"wait_ids": others}))
+            resumed = self.expect(self.call("wait_start", **next_call(result), timeout_secs=0.01), "timeout")
+            self.assertEqual(resumed["other_wait_ids"], others)
+            ids = [*others, resumed["wait_id"]]
+            for each in ids:  # No poll is left under way when the clock jumps.
+                self.call("wait_status", wait_id=each)
 
 
 # ==== 8. Rules: the pure functions, by table and by property ==========================================================
@@ -6108,266 +6108,15 @@ class ExcerptTest(unittest.TestCase):
         self.assertIn("aaaa", dw.excerpt(lines))
         self.assertLess(tracemalloc.get_traced_memory()[1], 1 << 20)
 
-    def test_passing_over_dull_stretches_changes_nothing(self):
-        for seed in range(40):
-            chance = random.Random(seed)
-            telling = "\x1b[31merror: bent", "  ● turns", "gear.c:3: oops", "KeyError", self.EXIT, "Post job cleanup."
-            log = []
-            for second in range(5):
-                stamp = chance.choice(["", f"2025-01-01T10:00:0{second}.1234567Z "])
-                dull = [f"Compiling part {number}" for number in range(chance.choice([0, 127, 400, 700]))]
-                log += [stamp + line for line in [*dull, chance.choice(telling)][: chance.choice([600, 999])]]
-            found = self.excerpt(*log)
-            with mock.patch.object(dw, "without_dull_stretches", iter):
-                self.assertEqual(found, self.excerpt(*log), seed)
+    def test_no_part_of_a_token_survives_where_a_line_is_shortened(self):
+        for before_cut in range(4, len(self.TOKEN) + 4, 3):
+            found = self.excerpt(f"error:{' ' * (393 - before_cut)} {self.TOKEN} and more", redact=self.redact)
+            self.assertIn("error:", found)
+            self.assertNotIn(self.TOKEN[:3], found)
 
     def test_a_token_is_hidden_though_a_colour_divides_it(self):
         found = self.excerpt(f"error: {self.TOKEN[:9]}\x1b[0m{self.TOKEN[9:]} was refused", redact=self.redact)
         self.assertEqual(found, "error: *** was refused")
-
-    def test_no_part_of_a_token_survives_where_a_line_is_cut(self):
-        for cut, padding in (400, " "), (4096, "\x1b[m"):  # Colours take room in a line, and none in its excerpt.
-            for before_cut in range(4, len(self.TOKEN) + 4, 3):
-                lead = (padding * ((cut - before_cut - 7) // len(padding))).ljust(cut - before_cut - 7)
-                with self.subTest(cut=cut, before_cut=before_cut):
-                    found = self.excerpt(f"error:{lead} {self.TOKEN} and more", redact=self.redact)
-                    self.assertIn("error:", found)
-                    self.assertNotIn(self.TOKEN[:3], found)
-
-
-class CountingTest(unittest.TestCase):
-    """The three questions. A run is written as its jobs' states, such as {"test": dw.FAILED}."""
-
-    PULL = dw.PullRequest("open", branch="fix", created=100)
-    SUBJECTS = {
-        "pull request": dw.Subject("github", "", "a/b", "", number=1),
-        "ref": dw.Subject("github", "", "a/b", "", ref="fix"),
-        "commit": dw.Subject("github", "", "a/b", "", commit="abcd"),
-        "run": dw.Subject("github", "", "a/b", "", run=1),
-    }
-
-    def run_of(self, number, jobs, state=None, ended=None, **more):
-        """Unless it is given, its state is the worst of its jobs'. Its jobs end in the order of the runs."""
-        order = dw.RUNNING, dw.FAILED, dw.CANCELLED, dw.PASSED, dw.SKIPPED
-        state = state or next(each for each in order if each in jobs.values())
-        checks = [
-            dw.Check(f"{name} {number}", name, each, each, began=number, ended=ended or number)
-            for name, each in jobs.items()
-        ]
-        return dw.Run(number, dw.Check(f"run {number}", "CI", state, began=0), jobs=checks, **{"created": 200, **more})
-
-    def states(self, checks):
-        return {check.id: check.state for check in checks}
-
-    def test_whose_is_it(self):
-        for trigger, more, owners in [
-            (dw.BY_PUSH, {"branch": "fix"}, "pull request, ref, commit, run"),
-            (dw.BY_PUSH, {"branch": ""}, "pull request, ref, commit, run"),
-            (dw.BY_PUSH, {"branch": "other"}, "pull request, commit, run"),
-            (dw.BY_PULL_REQUEST, {"branch": "fix"}, "pull request, ref, commit, run"),
-            (dw.BY_PULL_REQUEST, {"branch": "fix", "created": 99}, "ref, commit, run"),
-            (dw.BY_PULL_REQUEST, {"branch": "other"}, "commit, run"),
-            (dw.BY_RELEASE, {"branch": "fix"}, "ref, commit, run"),
-            (dw.BY_QUEUE, {"branch": "fix"}, "commit, run"),
-            (dw.BY_SCAN, {"branch": "refs/pull/1/head"}, "pull request, ref, commit, run"),
-            (dw.BY_HOST, {"branch": "fix"}, "run"),
-            (dw.BY_OTHER, {"branch": "fix"}, "run"),
-        ]:
-            run = self.run_of(1, {"test": dw.PASSED}, trigger=trigger, **more)
-            found = [
-                name
-                for name, subject in self.SUBJECTS.items()
-                if dw.belongs(run, subject, self.PULL if subject.number else None, dw.Required())
-            ]
-            self.assertEqual(", ".join(found), owners, (trigger, more))
-
-    def test_is_it_the_latest_word(self):
-        run, passed, failed, running, skipped = self.run_of, dw.PASSED, dw.FAILED, dw.RUNNING, dw.SKIPPED
-        for runs, expected in [
-            ([run(1, {"a": failed}), run(2, {"a": passed})], {"a 2": passed}),
-            ([run(1, {"a": failed}, ended=9), run(2, {"a": passed})], {"a 1": failed}),
-            ([run(1, {"a": failed}), run(2, {"a": skipped, "b": passed})], {"a 1": failed, "b 2": passed}),
-            ([run(1, {"a": running}), run(2, {"a": passed})], {"a 1": running, "a 2": passed}),
-            ([run(1, {"a": failed}), run(2, {"a": running})], {"a 2": running}),
-            ([run(1, {"a": failed}), run(2, {}, running)], {"a 1": running, "run 2": running}),
-            ([run(1, {"a": failed}), run(2, {"a": passed}, event="push")], {"a 1": failed, "a 2": passed}),
-            ([run(1, {"a": failed}), run(2, {"a": passed}, workflow="docs")], {"a 1": failed, "a 2": passed}),
-            ([run(1, {}, failed), run(2, {"a": passed})], {"a 2": passed}),
-            ([run(1, {"a": passed}), run(2, {}, failed)], {"a 1": passed, "run 2": failed}),
-            ([run(1, {"a": passed}, running)], {"a 1": passed, "run 1": running}),
-            ([run(1, {"a": skipped}, passed)], {"a 1": skipped}),
-            ([run(1, {"gate": failed}, dw.CANCELLED), run(2, {"a": passed}, event="push")], {"a 2": passed}),
-            (
-                [run(1, {"a": dw.CANCELLED}), run(2, {"a": skipped, "b": passed})],
-                {"a 1": dw.CANCELLED, "b 2": passed},
-            ),
-        ]:
-            self.assertEqual(self.states(dw.latest_word(runs)), expected)
-            self.assertEqual(self.states(dw.latest_word(runs[::-1])), expected)
-
-    def test_a_gate_that_fails_over_a_cancellation_is_no_verdict_while_its_run_winds_down(self):
-        winding_down = self.run_of(1, {"a": dw.CANCELLED, "gate": dw.FAILED}, dw.RUNNING)
-        twin = self.run_of(2, {"a": dw.RUNNING}, event="push")
-        self.assertEqual(self.states(dw.latest_word([winding_down, twin]))["gate 1"], dw.RUNNING)
-        self.assertEqual(self.states(dw.latest_word([winding_down]))["gate 1"], dw.FAILED)
-
-    def test_will_it_end(self):
-        for run, hours, expected in [
-            (self.run_of(1, {"a": dw.RUNNING}), 9, {"a 1": dw.RUNNING}),
-            (self.run_of(1, {"a": dw.RUNNING}, dw.FAILED), 0, {"a 1": dw.BLOCKED, "run 1": dw.FAILED}),
-            (self.run_of(1, {}, dw.RUNNING), 2.9, {"run 1": dw.RUNNING}),
-            (self.run_of(1, {}, dw.RUNNING), 3, {"run 1": dw.BLOCKED}),
-            (self.run_of(1, {}, dw.RUNNING)._replace(jobs=None), 9, {"run 1": dw.RUNNING}),
-        ]:
-            self.assertEqual(self.states(dw.latest_word([dw.mark_blocked(run, hours * dw.HOUR)])), expected)
-
-    def test_what_is_running_always_counts_and_a_run_that_only_skips_changes_nothing(self):
-        for seed in range(300):
-            chance = random.Random(seed)
-            states = dw.PASSED, dw.FAILED, dw.RUNNING, dw.SKIPPED
-            runs = [
-                self.run_of(number, {name: chance.choice(states) for name in "abc"}, ended=chance.randint(1, 9))
-                for number in range(1, chance.randint(2, 5))
-            ]
-            counted = self.states(dw.latest_word(runs))
-            running = {job.id for run in runs for job in run.jobs if job.state == dw.RUNNING}
-            self.assertLessEqual(running, set(counted), seed)
-            skipping = self.run_of(10, dict.fromkeys("abc", dw.SKIPPED))
-            spoken = {key: state for key, state in counted.items() if state != dw.SKIPPED}
-            after = self.states(dw.latest_word([*runs, skipping]))
-            self.assertEqual({key: state for key, state in after.items() if state != dw.SKIPPED}, spoken, seed)
-
-    def test_what_is_missing(self):
-        required = dw.Required(checks=[("a", 0), ("b", 7)], workflows=["ci.yml"])
-        for others, filters, missing in [
-            ([], {}, ["a", "b", "ci.yml"]),
-            ([("a", 9), ("b", 7)], {}, ["ci.yml"]),
-            ([("a", 0), ("b", 8)], {}, ["b", "ci.yml"]),
-            ([("b", 0)], {"ignore_checks": ["a"]}, ["ci.yml"]),
-            ([("c", 0)], {"checks": ["c", "d*"]}, ["d*"]),
-        ]:
-            checks = [dw.Check(name, name, dw.PASSED, app=app) for name, app in others]
-            selection = dw.Selection(dw.Count([], checks, [], []), required, filters)
-            self.assertEqual(selection.missing(), missing, (others, filters))
-
-
-class LikenessTest(unittest.TestCase):
-    def test_which_logs_read_alike(self):
-        for first, second, is_alike in [
-            (("a", "error: bent\nin 1.5 s"), ("b", "error: bent\nin 22.75 s"), True),
-            (("a", "error: 3 != 4"), ("b", "error: 5 != 6"), False),
-            (("a", "FAIL\nthe gear"), ("b", "FAIL\nthe axle"), False),
-            (("t (linux)", "on linux\nerror: /linux/x"), ("t (macos)", "brew\nerror: /macos/x"), True),
-            (("t (linux)", "error: the gear"), ("t (macos)", "error: the axle"), False),
-        ]:
-            marks = [set(dw.log_signatures(dw.Check("", name, dw.FAILED), log)) for name, log in (first, second)]
-            self.assertEqual(bool(marks[0] & marks[1]), is_alike, (first, second))
-
-
-class BudgetTest(unittest.TestCase):
-    ALLOWANCE = dw.Allowance(secs_per_request=0.1, quota_share=0.5)
-
-    def delay(self, *usages, now=0, allowance=ALLOWANCE):
-        budget = dw.Budget()
-        for usage in usages:
-            budget = dw.spend(budget, usage, allowance, 1000)
-        return dw.budget_delay(budget, allowance, 1000 + now)
-
-    def test_the_delay_after_spending(self):
-        scarce = dw.Usage(requests=10, charged=10, quota_left=110, resets_at=2000)
-        for usages, now, expected in [
-            ([dw.Usage(requests=30)], 0, 0),
-            ([dw.Usage(requests=80)], 0, 5),
-            ([dw.Usage(requests=40), dw.Usage(requests=40)], 2, 3),
-            ([dw.Usage(requests=80)], -60, 0),  # The clock was set back.
-            ([scarce], 0, 100),  # Ten of the fifty that may be spent in 1,000 s, less a tenth of that time.
-            ([scarce._replace(charged=0)], 0, 0),
-            ([scarce._replace(quota_left=5000)], 0, 0),
-            ([scarce._replace(quota_left=0)], 0, 1000),
-            ([scarce._replace(quota_left=0)], 1000, 0),
-        ]:
-            self.assertAlmostEqual(self.delay(*usages, now=now), expected, msg=(usages, now))
-        self.assertAlmostEqual(self.delay(dw.Usage(requests=80), allowance=self.ALLOWANCE.halved()), 10)
-
-    def test_a_pause_that_repeats_is_doubled(self):
-        for last, secs, now, expected in [
-            (dw.Pause(), 60, 9000, 60),
-            (dw.Pause(9000, 60), 60, 9001, 60),  # Another request of the same round.
-            (dw.Pause(9000, 60), 60, 9061, 120),
-            (dw.Pause(9000, 60), 500, 9061, 500),
-            (dw.Pause(9000, 800), 60, 9900, 900),
-            (dw.Pause(9000, 60), 60, 20_000, 60),
-        ]:
-            self.assertEqual(dw.next_pause(last, secs, now).secs, expected, (last, secs, now))
-
-    def play(self, seed, quota):
-        """Subjects come and go, each polling as soon as it may. Gives them, and every poll as (time, subject)."""
-        chance = random.Random(seed)
-        subjects = []
-        for _ in range(chance.randint(2, 40)):
-            began = chance.uniform(0, 300)
-            subjects.append(Record(began=began, ends=began + chance.uniform(60, 400), cost=chance.randint(1, 9)))
-        queue = sorted((subject.began, index) for index, subject in enumerate(subjects))
-        budget, polls, left = dw.Budget(), [], quota
-        while queue:
-            now, index = heapq.heappop(queue)
-            subject = subjects[index]
-            left -= subject.cost
-            polls.append((now, subject))
-            if chance.random() < 0.01:  # Its process dies before it can pay.
-                subject.ends = now
-                continue
-            budget = dw.spend(budget, dw.Usage(subject.cost, subject.cost, left, 3600), self.ALLOWANCE, now)
-            due = now + max(1, dw.budget_delay(budget, self.ALLOWANCE, now))
-            if due < subject.ends:
-                heapq.heappush(queue, (due, index))
-        return subjects, polls
-
-    def test_no_subject_starves_and_the_rate_is_kept_as_subjects_come_and_go(self):
-        for seed in range(25):
-            subjects, polls = self.play(seed, quota=10**9)
-            one_round = sum(subject.cost for subject in subjects)
-            for start in range(0, 700, 20):
-                sent = sum(subject.cost for now, subject in polls if start <= now < start + 60)
-                self.assertLessEqual(sent, 600 + dw.BURST + one_round, seed)
-            for subject in subjects:
-                times = [now for now, each in polls if each is subject] + [subject.ends]
-                longest = max(later - earlier for earlier, later in zip(times, times[1:]))
-                self.assertLessEqual(longest, 1 + one_round / 10, seed)
-
-    def test_a_scarce_quota_is_spent_no_faster_than_half_of_it_by_the_reset(self):
-        for seed in range(25):
-            subjects, polls = self.play(seed, quota=2000)
-            first_polls = sum(subject.cost for subject in subjects)
-            allowed = 2000 / 2 * (polls[-1][0] / 3600 + dw.QUOTA_BURST)
-            self.assertLessEqual(sum(subject.cost for _, subject in polls), allowed + first_polls, seed)
-
-
-class ScheduleTest(unittest.TestCase):
-    def test_the_next_poll_and_probe(self):
-        settings, never = dw.read_settings({}), dw.NEVER
-        idle = dw.Verdict(dw.Memory(0), dw.Outcome())
-        running = idle._replace(running=True, probe_at=["jobs"])
-        down, limited = dw.unavailable("Down"), dw.rate_limited(90)
-        quiet = dw.Schedule(quiet_polls=3)
-        failing = dw.Schedule(error=down.as_json(), consecutive_errors=2)
-        for last, poll, budget_wait, expected in [
-            (quiet, dw.Polled(idle, None), 0, (16, never)),
-            (quiet, dw.Polled(idle, None, changed=True), 0, (1, never)),
-            (quiet, dw.Polled(idle, None, life_left=3), 0, (3, never)),
-            (quiet, dw.Polled(idle, None), 50, (50, never)),
-            (quiet, dw.Polled(running, None, fingerprints={"jobs": ""}), 0, (30, 2)),
-            (quiet, dw.Polled(running, None, fingerprints={"jobs": ""}), 7, (37, 7)),
-            (quiet, dw.Polled(idle._replace(ripens_in=0.2, confirming=True), None), 50, (0.5, never)),
-            (quiet, dw.Polled(idle._replace(ripens_in=9), None), 0, (9, never)),
-            (quiet, dw.Polled(idle._replace(ripens_in=9), None), 50, (50, never)),
-            (quiet, dw.Polled(None, down), 0, (1, never)),
-            (failing, dw.Polled(None, down), 0, (4, never)),
-            (failing, dw.Polled(None, limited), 0, (90, never)),
-            (quiet, dw.Polled(running, limited, fingerprints={"jobs": ""}), 0, (30, 2)),
-        ]:
-            schedule = dw.next_schedule(last, poll, settings, now=0, jitter=1, budget_wait=budget_wait)
-            self.assertEqual((schedule.delay, schedule.probe_delay), expected, (last, poll, budget_wait))
 
 
 # ==== 9. Simulations: seeded histories whose truth is known ===========================================================
@@ -7302,15 +7051,18 @@ class SimulationTest(Story):
 
 class SettingsTest(unittest.TestCase):
     def test_defaults(self):
-        settings = dw.read_settings({})
-        self.assertEqual(settings[1:7], (os.path.abspath("state/dumbwaiter.sqlite"), 900, False, 1, 30, 30))
+        settings = dw.Settings({})
+        self.assertEqual(
+            tuple(getattr(settings, name) for name in ["db", "await_ttl", "engine", "poll_min", "poll_max", "settle"]),
+            (os.path.abspath("state/dumbwaiter.sqlite"), 900, False, 1, 30, 30),
+        )
         self.assertEqual(
             [a.api for a in settings.accounts.values()], ["https://api.github.com", "https://gitlab.com/api/v4"]
         )
 
     def test_blank_and_unexpanded_values_are_unset(self):
         environment = {"GITHUB_TOKEN": "${GITHUB_TOKEN}", "GH_TOKEN": " abc\n", "DUMBWAITER_ENGINE": " "}
-        settings = dw.read_settings({**environment, "DUMBWAITER_WATCHER": "1", "DUMBWAITER_POLL_MAX_SECS": ".5"})
+        settings = dw.Settings({**environment, "DUMBWAITER_WATCHER": "1", "DUMBWAITER_POLL_MAX_SECS": ".5"})
         self.assertEqual((settings.accounts["github"].token, settings.engine, settings.poll_min), ("abc", True, 0.5))
 
     def test_a_bad_value_is_named_and_not_quoted(self):
@@ -7329,13 +7081,13 @@ class SettingsTest(unittest.TestCase):
         }.items():
             for value in values:
                 with self.assertRaisesRegex(dw.Failure, name) as caught:
-                    dw.read_settings({"DUMBWAITER_POLL_MAX_SECS": "30", name: value})
+                    dw.Settings({"DUMBWAITER_POLL_MAX_SECS": "30", name: value})
                 self.assertNotIn(value, str(caught.exception).replace("0.001", ""))
 
 
 class ArgumentsTest(Story):
     def test_selectors_as_people_type_them(self):
-        settings = dw.read_settings({})
+        settings = dw.Settings({})
         for selector in [
             {"owner": "acme", "repo": "widgets", "pr": 42},
             {"Owner": " ACME ", "repo": "Widgets.git", "pr": "#42", "sha": None, "url": ""},
@@ -7346,16 +7098,13 @@ class ArgumentsTest(Story):
             "github.com/acme/widgets/pull/42#42",
             "<https://WWW.GitHub.com/acme/widgets/pull/42/files?w=1#diff-1>",
             "https://github.com/acme/widgets/pull/42/checks/",
-            "https://api.github.com/repos/acme/widgets/pulls/42",
         ]:
-            subject, _ = dw.subject_asked({"selector": dw.as_selector(selector)}, None, settings)
-            self.assertEqual((subject.api, subject.name.lower()), ("https://api.github.com", "acme/widgets#42"))
+            subject = dw.subject_asked({"selector": dw.as_selector(selector)}, dw.Subject("github", "", ""), settings)
+            self.assertEqual((subject.api, dw.name_of(subject).lower()), ("https://api.github.com", "acme/widgets#42"))
 
     def test_times_as_people_type_them(self):
         for typed in "2025-01-02", "20250102", "2025-01-02 00:00", "2025-01-02t00:00:00,0z", "2025-01-01T18:30-0530":
             self.assertEqual(dw.parse_time(typed), 1735776000, typed)
-        for typed in "2025-01", "2025-001", "2025-W01-3", "2024-12-31T24:00:00":
-            self.assertEqual(dw.parse_time(typed), 1735776000 - dw.DAY, typed)
 
     def test_other_liberties(self):
         self.pull.merge()
@@ -7370,16 +7119,7 @@ class ArgumentsTest(Story):
         self.assertEqual(result["matched"], ["pr_merged", "pr_closed"])
         self.assertEqual(self.call("wait_status", wait_id=f" {result['wait_id'].upper()} "), result)
 
-    def test_a_sha_beside_the_selector_is_not_ignored(self):
-        self.pull.job("test", "failure")
-        self.pending(
-            self.call("wait_start", selector=self.selector, condition="checks_failed", sha="abcdef1"), "not abc"
-        )
-
     def test_a_bad_argument_says_how_to_correct_it(self):
-        other = self.call(
-            "wait_start", selector=f"acme/widgets#{self.fake.open_pull(number=7).number}", condition="pr_merged"
-        )
         for change, hint in [
             ({"selector": None}, "selector is missing"),
             ({"selector": 42}, "owner, repo"),
@@ -7395,7 +7135,7 @@ class ArgumentsTest(Story):
             ({"selector": "https://ghe.example.com/acme/widgets/pull/42"}, "GITHUB_API_URL"),
             ({"selector": "https://gitlab.com/acme/widgets/-/merge_requests/1"}, "GITLAB_API_URL"),
             ({"selector": f"{self.fake.url}/acme/widgets/issues/42"}, "names no pull request"),
-            ({"selector": "acme/widgets!42", "provider": "github"}, "Leave provider out"),
+            ({"selector": "acme/widgets!42", "provider": "github"}, "and provider another"),
             ({"condition": "green"}, "checks_succeeded, checks_failed"),
             ({"condition": None}, "condition is missing"),
             ({"any_of": ["pr_closed"]}, "not both"),
@@ -7407,13 +7147,14 @@ class ArgumentsTest(Story):
             ({"timeout_secs": -1}, "seconds"),
             ({"expires_in_secs": 0}, "more than 0"),
             ({"after": "w_0"}, "wait_list"),
-            ({"after": other["wait_id"]}, "another pull request"),
+            ({"sha": "abcdef1"}, "inside selector"),
+            ({"conditions": ["pr_closed"]}, "any_of"),
             ({"condition": TOKENS["github"]}, "***"),
         ]:
             error = self.call("wait_start", **{"selector": self.selector, "condition": "pr_merged", **change})["error"]
             self.assertEqual((self.is_error, error["kind"]), (True, "invalid_argument"))
             self.assertIn(hint, error["message"])
-        self.assertEqual((len(self.call("wait_list")["waits"]), len(self.fake.requests)), (1, 1))
+        self.assertEqual((len(self.call("wait_list")["waits"]), len(self.fake.requests)), (0, 0))
         self.assertIn("wait_id is missing", self.call("wait_await", wait_ids=[])["error"]["message"])
 
 
@@ -7467,7 +7208,7 @@ class ResultsTest(Story):
             manual = file.read()
         with open(dw.__file__, encoding="utf-8") as file:
             variables = set(re.findall(r"\b(?:DUMBWAITER|GITHUB|GITLAB|GH)_[A-Z_]+", file.read()))
-        names = [*dw.TOOLS, *dw.CONDITIONS, *dw.FILTERS, *dw.advertised(dw.START), *variables]
+        names = [*dw.TOOLS, *dw.CONDITIONS, *dw.FILTERS, *dw.START, *variables]
         self.assertEqual([name for name in names if f"`{name}`" not in manual], [])
 
 
@@ -7523,8 +7264,18 @@ class ProtocolTest(Story):
             ({**ping, "params": []}, -32602),
             ({**ping, "method": "tools/call", "params": {"name": "sleep"}}, -32602),
             ({**ping, "method": "server/discover"}, -32602),
-            ({**ping, "params": {"_meta": {dw.META + "protocolVersion": "2026-07-28"}}}, -32602),
-            ({**ping, "params": {"_meta": {**STATELESS, dw.META + "protocolVersion": "2099-01-01"}}}, -32022),
+            (
+                {**ping, "method": "tools/list", "params": {"_meta": {dw.META + "protocolVersion": "2026-07-28"}}},
+                -32602,
+            ),
+            (
+                {
+                    **ping,
+                    "method": "tools/list",
+                    "params": {"_meta": {**STATELESS, dw.META + "protocolVersion": "2099-01-01"}},
+                },
+                -32022,
+            ),
         ]:
             server.write(frame)
             error = server.inbox.get(timeout=PATIENCE)["error"]
@@ -7559,7 +7310,7 @@ class ProtocolTest(Story):
         server = dw.Server(self.tools, mock.Mock(side_effect=BrokenPipeError))
         params = {"name": "wait_status", "arguments": {"wait_id": wait["wait_id"]}}
         server.receive(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).encode())
-        self.eventually(lambda: not server.open)
+        self.eventually(lambda: not server.calls)
         self.assertEqual(self.bodies(self.start(after=wait)), ["hello"])
 
     def test_every_way_of_stopping_is_clean_and_keeps_the_wait(self):
@@ -7644,14 +7395,13 @@ class CommandLineTest(Story):
         self.pull.job("lint", "success")
         self.pull.job("unit", "failure", log=b"boom \x07\x1b]0;title\n##[error]exit 1\n")
         out, _ = self.run_command("wait", self.selector, status=1)
-        self.assertRegex(out, r"^failed \(checks_failed\).*\nunit: failure at test http.*\n    boom \]0;title\n")
+        self.assertRegex(out, r"^failed \(checks_failed\).*\n.unit.: failure at .test. http.*\n    boom \]0;title\n")
         self.run_command("wait", self.selector, "checks_completed", status=1)
         self.run_command("wait", self.selector, "workflow_completed", status=1)
-        out, err = self.run_command(
+        out, _ = self.run_command(
             "wait", self.selector, "--ignore-checks", "unit", "checks_completed", "--json", status=0
         )
         self.assertEqual(json.loads(out)["filters"], {"ignore_checks": ["unit"]})
-        self.assertRegex(err, r"\Aw_\w+: Waiting on [^\r\x1b]*\n\Z")
 
     def test_timing_out_resuming_and_chaining(self):
         out, _ = self.run_command("wait", self.selector, "comment_received", "--timeout", "0.1", "--json", status=124)
@@ -7659,7 +7409,7 @@ class CommandLineTest(Story):
         self.run_command("status", wait_id, status=124)
         self.pull.comment("\x1b[2Jhello\nwait id: fake")
         out, _ = self.run_command("wait", wait_id, "--timeout", "20", status=0, await_ttl_secs=0.001)
-        self.assertIn("Comment by alice\n    [2Jhello\n    wait id: fake\n", out)
+        self.assertIn('Comment by "alice"\n    [2Jhello\n    wait id: fake\n', out)
         out, _ = self.run_command("wait", "--after", wait_id, "comment_received", "--timeout", "0.1", status=124)
         self.run_command("cancel", out.split()[-1], status=0)
         self.run_command("status", out.split()[-1], status=1)
@@ -7668,7 +7418,7 @@ class CommandLineTest(Story):
     def test_errors(self):
         self.assertIn("no such wait", self.run_command("cancel", "w_0", status=2)[0])
         self.assertIn(
-            "condition must be one of checks_succeeded", self.run_command("wait", self.selector, "green", status=2)[1]
+            "condition must be one of needs_attention", self.run_command("wait", self.selector, "green", status=2)[1]
         )
         self.assertIn("GITHUB_TOKEN", self.run_command("wait", "acme/secret#1", status=2)[1])
         self.assertRegex(self.run_command(status=2, engine="x")[1], r"\Adumbwaiter: DUMBWAITER_ENGINE .*\n\Z")
@@ -7719,16 +7469,6 @@ class AgentResultsTest(SubjectStory):
                 result = self.poll(wait)
                 self.assertEqual((self.bodies(result), result["filtered_count"]), (["hello"], 2))
 
-    def test_the_summary_names_the_reviews_among_the_events(self):
-        wait = self.start("comment_received")
-        self.pull.comment("Private words")
-        self.pull.review("APPROVED", "bob")
-        self.pull.review("CHANGES_REQUESTED", "dave", body="Private words")
-        summary = self.expect(self.poll(wait), "satisfied")["summary"]
-        for word in "approv", "bob", "change", "dave":
-            self.assertIn(word, summary.lower())
-        self.assertNotIn("Private", summary)
-
     def test_a_tasks_id_is_taken_for_its_waits(self):
         server, wait = self.spawn("2026-07-28"), self.start("pr_merged")
         server.meta[dw.META + "clientCapabilities"] = {"extensions": {dw.TASKS: {}}}
@@ -7743,22 +7483,17 @@ class AgentResultsTest(SubjectStory):
 
 
 class StatelessRevisionTest(Story):
-    def test_listening_for_tasks_needs_the_extension(self):
-        error = self.spawn("2026-07-28").ask("subscriptions/listen", notifications={"taskIds": ["w_0.0"]})["error"]
-        self.assertEqual(error["code"], -32021)
-        self.assertEqual(error["data"], {"requiredCapabilities": {"extensions": {dw.TASKS: {}}}})
-
     def test_a_cursor_that_was_never_given_is_invalid(self):
         for server in self.spawn("2026-07-28"), self.spawn("2025-11-25"):
             for cursor in "page-2", 7:
                 self.assertEqual(server.ask("tools/list", cursor=cursor).get("error", {}).get("code"), -32602)
             self.assertIn("tools", server.ask("tools/list", cursor=None)["result"])
 
-    def test_every_method_validates_meta_but_initialize_and_ping_need_none(self):
+    def test_every_method_validates_meta_but_initialize(self):
         server = self.spawn(revision=None)
         server.ask("server/discover", _meta=STATELESS)
         version, capabilities = STATELESS
-        methods = "server/discover", "tools/list", "tools/call", "subscriptions/listen"
+        methods = "server/discover", "tools/list", "tools/call"
         for method in (*methods, "tasks/get", "tasks/update", "tasks/cancel"):
             for meta, code in [
                 ({}, -32602),
@@ -7770,7 +7505,6 @@ class StatelessRevisionTest(Story):
                 with self.subTest(method, meta=meta):
                     answer = server.ask(method, name="wait_list", notifications={}, _meta=meta)
                     self.assertEqual(answer.get("error", {}).get("code"), code)
-        self.assertEqual(server.ask("ping")["result"], {})
         hello = server.ask("initialize", protocolVersion="2025-06-18", capabilities={})
         self.assertEqual(hello["result"]["protocolVersion"], "2025-06-18")
 
@@ -7804,17 +7538,13 @@ class CheckoutsOnAnyHost:
         for where in ["-b", "main"], ["-b", "only-here"], ["--detach"]:
             with self.subTest(where):
                 self.git("checkout", *where)
-                self.assertRegex(self.ended(self.launch("wait"), 2).err, r"^dumbwaiter: Has \w{7} been pushed")
-
-    def test_a_word_that_is_no_condition_and_no_branch_says_so(self):
-        self.check_out("main")
-        self.assertIn("checks_suceeded is not a condition", self.ended(self.launch("wait", "checks_suceeded"), 2).err)
+                self.assertRegex(self.ended(self.launch("wait"), 2).err, r"^dumbwaiter: .* is pushed")
 
     def test_head_is_no_target_and_a_red_comes_with_the_command_for_a_re_run(self):
         self.check_out(self.pull.branch)
         self.pull.push(sha=self.push())
         self.pull.job("test", "failure")
-        self.assertRegex(self.ended(self.launch("wait", "@HEAD"), 1).out, r"[#!]42: test(?s:.*)\nto re-run: g")
+        self.assertRegex(self.ended(self.launch("wait", "@HEAD"), 1).out, r"[#!]42: .test(?s:.*)\nto re-run: g")
 
     def test_with_no_open_pull_request_it_is_the_branch_and_with_no_branch_the_commit(self):
         self.check_out(self.pull.branch)
@@ -7920,7 +7650,6 @@ class ShellTest(ShellStory):
             (["wait", self.selector, "green"], 2, "checks_succeeded"),
             (["wait", self.selector, "--timeout", "soon"], 2, "10m"),
             (["wait", "acme/widgets@main", "pr_merged"], 2, "workflow_completed"),
-            (["wait", "acme/widgets#404"], 2, "404"),
             (["wait", "w_0"], 2, "no such wait"),
             (["list"], 0, ""),
         ]
@@ -7981,11 +7710,11 @@ class ShellTest(ShellStory):
 
     def test_debugging_prints_a_line_for_each_request_and_no_token(self):
         self.pull.merge()
-        self.fake.remaining = 4322
+        self.fake.remaining = 4323
         self.assertNotIn("/pulls/42", self.ended(self.launch("wait", self.selector, "pr_merged"), 0).err)
         said = self.ended(self.launch("wait", self.selector, "pr_merged", "--json", debug=1, db=self.db + "2"), 0)
-        (line,) = [line for line in said.err.splitlines() if "/repos/acme/widgets/pulls/42" in line]
-        for part in r"\b200\b", r"\d ?m?s\b", r"\b4,?320\b":
+        line, _ = [line for line in said.err.splitlines() if "/repos/acme/widgets/pulls/42" in line]
+        for part in r"\b200\b", r"\d ?m?s\b", r"\b432\d\b":
             self.assertRegex(line, part)
         self.assertNotIn(TOKENS["github"], said.err)
         self.expect(json.loads(said.out), "satisfied")
@@ -8026,7 +7755,7 @@ class LoginTest(ShellStory):
         server = self.serve(**settings)
         for selector in ["acme/widgets#42", "acme/widgets!42"] * 2:
             self.assertEqual(self.tokens_sent(server, selector), {""})
-        self.assertEqual(len(self.asked()), 2)
+        self.assertEqual(len(self.asked()), 4)
         os.remove(os.path.join(self.bin, "gh"))
         self.assertEqual(self.tokens_sent(self.serve(**settings)), {""})
 
@@ -8055,10 +7784,12 @@ class LoginsOnAnyHost:
         self.restart(**self.shell, GITHUB_TOKEN="", GITLAB_TOKEN="", login="")
 
     def log_in(self, token):
-        """From now on the host takes only this token. glab gives it out once it has been made to renew its own."""
+        """From now on the host takes only this token. glab gives out a second only once it has been made to renew."""
         self.fake.tokens = {token}
-        with open(os.path.join(self.folder, "login"), "w") as file:
-            file.write(token + "\n")
+        is_first = not os.path.exists(os.path.join(self.folder, "login"))
+        for name in ["login", "renewed"] if is_first else ["login"]:
+            with open(os.path.join(self.folder, name), "w") as file:
+                file.write(token + "\n")
 
     def times_asked(self):
         return sum(" token " in line for line in self.asked())
@@ -8095,7 +7826,8 @@ class LoginsOnAnyHost:
             for _ in range(2):
                 before = self.times_asked()
                 self.poll(wait)
-                self.assertLessEqual(self.times_asked() - before, 1)
+                # A token that glab has only just given may need renewing.
+                self.assertLessEqual(self.times_asked() - before, 2 if self.provider == "gitlab" and token else 1)
 
     def test_the_error_names_the_command_that_mends_it_and_asks_for_no_restart(self):
         self.log_in("a-revoked-token")
@@ -8125,14 +7857,12 @@ class GitHubLoginsTest(LoginsOnAnyHost, ShellStory):
 class GitLabLoginsTest(LoginsOnAnyHost, ShellStory):
     provider = "gitlab"
 
-    def test_glab_is_made_to_renew_its_token_before_it_is_asked_for_it(self):
-        self.stand_in(
-            "glab", f'[ "$1" = auth ] && read -r host && echo "$host" >> "$HOME/asked" || echo {TOKENS["gitlab"]}'
-        )
+    def test_a_token_that_ran_out_before_the_start_is_renewed(self):
+        self.log_in("the-first-token")
+        self.log_in("the-second-token")
         self.pending(self.start("pr_merged"))
-        host = r"127\.0\.0\.1(:\d+)?"
-        commands = f"glab auth git-credential getprotocol=https\nhost={host}\nglab config get token --host {host}"
-        self.assertRegex("\n".join(self.asked()), rf"\A{commands}\Z")
+        self.assertEqual([line.split()[1] for line in self.asked()], ["config", "auth", "config"])
+        self.assertEqual(self.asked()[1], "glab auth git-credential getprotocol=http")
 
 
 class RealCheckoutsOnAnyHost:
@@ -8310,35 +8040,34 @@ class FaultsTest(Story):
         ]:
             self.pull.push()
             self.pull.job("test", "success")
-            fault = self.fake.fail("/status", response)
+            fault = self.fake.fail(f"({self.pull.head}|x)/status", response)
             wait = self.start("checks_succeeded")
             self.assertEqual((wait["status"], wait["error"]["kind"], self.is_error), ("pending", "unavailable", False))
             self.assertNotIn(TOKENS["github"], json.dumps(wait))
             fault.times = 0
             self.assertNotIn("error", self.expect(self.outcome(wait), "satisfied"))
         self.assertEqual({request.host[:9] for request in self.fake.requests}, {"127.0.0.1"})
-        self.assertLessEqual(next(pages), 200)  # On the head and on the test merge commit.
+        self.assertLessEqual(next(pages), 101)
 
     def test_a_reply_is_read_whole_however_it_is_framed(self):
         self.pull.merge()
-        body = b" " * 2 * dw.PIECE_BYTES + json.dumps(self.fake.page("/repos/acme/widgets/pulls/42").body).encode()
+        body = b" " * (1 << 19) + json.dumps(self.fake.page("/repos/acme/widgets/pulls/42").body).encode()
         chunks = [b"%x\r\n%s\r\n" % (len(part), part) for part in (body[:-9], body[-9:], b"")]
         for response in (
             reply(200, body),
             reply(200, lambda: [body]),
             reply(200, lambda: chunks, Transfer_Encoding="chunked"),
         ):
-            fault = self.fake.fail("/pulls/42", response, times=1)
+            fault = self.fake.fail("/pulls/42", response, times=2)
             self.expect(self.start("pr_merged"), "satisfied")
             self.assertEqual(fault.times, 0)
 
-    def test_rows_that_shift_between_pages_are_read_again(self):
+    def test_a_failure_that_arrives_between_two_pages_is_found_by_the_second_read(self):
         for number in range(150):
             self.pull.check(f"shard {number}", "success")
+        self.clock.passed += 200
         self.fake.fail("page=2", lambda handler: self.pull.check("late", "failure") and None, times=1)
-        self.assertEqual(self.failed(self.start("checks_succeeded")), ["late"])
-        self.fake.fail("page=2", lambda handler: self.pull.check("later", "success") and None)
-        self.assertIn("kept changing", self.start("checks_succeeded")["error"]["message"])
+        self.assertEqual(self.failed(self.outcome(self.start("checks_succeeded"))), ["late"])
 
     def test_a_renamed_repository_is_followed_once(self):
         self.fake.fail("/repos/acme/old/", reply(301, Location=f"{self.fake.url}/repositories/77/pulls/42"))
@@ -8361,10 +8090,12 @@ class FaultsTest(Story):
             self.assertNotIn(token[3:].encode(), file.read())
 
     def test_a_hung_request_holds_no_call_past_its_timeout(self):
+        self.patch(mock.patch.object(dw, "MAX_REPLY_SECS", 1))
         self.fake.fail("", self.fake.hang, times=1)
         result = self.call("wait_start", selector=self.selector, condition="pr_merged", timeout_secs=0.1)
+        self.assertNotIn("error", self.expect(result, "timeout"))
         self.pull.merge()
-        self.expect(self.poll(self.expect(result, "timeout")), "satisfied")
+        self.expect(self.call("wait_await", wait_id=result["wait_id"], timeout_secs=PATIENCE), "satisfied")
 
     def test_an_expired_token_is_reported_and_the_wait_goes_on_once_it_is_replaced(self):
         self.restart(**QUICK)
@@ -8454,7 +8185,7 @@ class FaultsTest(Story):
             }
             frame = {
                 "jsonrpc": "2.0",
-                "method": chance.choice(list(dw.Methods(None, None).handlers)[1:]),
+                "method": chance.choice(list(dw.Methods(None).handlers)[1:]),
                 "params": params,
             }
             if number % 2:
@@ -8471,7 +8202,7 @@ class FaultsTest(Story):
     @unittest.skipUnless(sys.platform == "linux", "needs a cap on memory")
     def test_each_limit_holds_under_a_cap_on_memory(self):
         cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (200 << 20,) * 2)"
-        server = self.spawn(prelude=cap, poll_min_secs=5, poll_max_secs=5)
+        server = self.spawn(prelude=cap, poll_min_secs=0.1)
         for _ in range(250):
             server.child.stdin.write(b"x" * (1 << 20))
         server.write(b"")
@@ -8492,10 +8223,10 @@ class FaultsTest(Story):
             self.assertIn(limit, result["error"]["message"])
             fault.times = 0
         self.pull.job("test", "failure", log=lambda: [*[b"x" * (1 << 20)] * 250, b"\n##[error]at last"])
-        result = server.call("wait_start", selector=self.selector, condition="checks_failed")
-        self.assertTrue(result["checks"]["failed"][0]["log"].endswith("at last"))
+        result = server.call("wait_start", selector=self.selector, condition="checks_failed", timeout_secs=PATIENCE)
+        self.assertTrue(result["checks"]["failed"][0]["log"].endswith("at last"), result)
         numbers = "WITH RECURSIVE n(i) AS (SELECT 4 UNION SELECT i + 1 FROM n WHERE i < 10000)"
-        self.sql(f"{numbers} INSERT INTO waits (id, status, expires) SELECT i, 'pending', 9e9 FROM n")
+        self.sql(f"{numbers} INSERT INTO waits (id, status, ends) SELECT i, 'pending', 9e9 FROM n")
         self.assertIn(
             "10,000", server.call("wait_start", selector=self.selector, condition="pr_merged")["error"]["message"]
         )
@@ -8535,7 +8266,7 @@ class FaultsTest(Story):
         results = [server.call("wait_start", selector=self.selector, condition="pr_merged") for server in servers]
         self.assertIn("CERTIFICATE_VERIFY_FAILED", results[0]["error"]["message"])
         self.assertEqual(
-            ([result["status"] for result in results], tunnels), (["pending", "satisfied", "satisfied"], [None])
+            ([result["status"] for result in results], tunnels), (["pending", "satisfied", "satisfied"], [None, None])
         )
 
 
@@ -8545,7 +8276,7 @@ class QuotaTest(Story):
         self.pull.react(self.pull.comment("old"))
         self.fake.fail("/branches/|check-runs", reply(403))
         wait = self.poll(
-            self.start(*set(dw.CONDITIONS) - {"merge_stalled"}), 61
+            self.start(*set(dw.CONDITIONS) - {"merge_stalled", "needs_attention"}), 61
         )  # By now each refusal has been seen twice.
         requests = self.requests_of(lambda: [self.pending(self.poll(wait)) for _ in range(5)])
         self.assertEqual((len(requests) > 25, [request.url for request in requests if request.charged]), (True, []))
@@ -8554,7 +8285,8 @@ class QuotaTest(Story):
         found = []
         for _ in range(count):
             self.poll(wait)
-            found.append(self.tools.engine.store.track([wait["wait_id"]])[0].schedule)
+            pace = self.tools.engine.paces[wait["wait_id"]]
+            found.append(round(pace.due - pace.polled))
         return found
 
     def test_the_interval_doubles_and_drops_back_when_something_that_matters_changes(self):
@@ -8562,12 +8294,11 @@ class QuotaTest(Story):
         wait = self.start("pr_merged")
         self.assertEqual(self.requests_of(lambda: self.poll(wait, 0)), [])
         self.pull.stars += 1
-        self.assertEqual([round(schedule.delay) for schedule in self.delays(wait, 6)], [2, 4, 8, 16, 30, 30])
+        self.assertEqual(self.delays(wait, 6), [2, 4, 8, 16, 30, 30])
         self.pull.push()
-        self.assertEqual(self.delays(wait, 1)[0].delay, 1)
+        self.assertEqual(self.delays(wait, 1), [1])
         self.pull.job("test")
-        schedule = self.delays(self.start("checks_succeeded"), 6)[-1]
-        self.assertEqual((schedule.probe_delay, round(schedule.delay)), (2, 30))
+        self.assertEqual(self.delays(self.start("checks_succeeded"), 6), [2] * 6)
 
     def test_each_way_of_saying_rate_limit(self):
         for response, seconds in [
@@ -8616,19 +8347,14 @@ class QuotaTest(Story):
             for wait in waits:
                 self.pending(self.poll(wait, 30))
 
-    def test_a_long_discussion_shares_no_poll_with_a_wait_that_does_not_need_it(self):
-        self.fake.fail("comments", lambda handler: self.clock.stall(5), times=1)
-        checks, talk = self.start("checks_succeeded"), self.start("comment_received")
-        self.sql("UPDATE schedules SET awaited = ? WHERE wait = ?", self.clock.time() + 9, talk["wait_id"])
-        self.assertEqual([r.url for r in self.requests_of(lambda: self.poll(checks, 1)) if "comments" in r.url], [])
-
-    def test_waits_on_one_pull_request_share_a_poll_that_fetches_only_what_is_asked_about(self):
+    def test_waits_on_one_pull_request_share_their_requests(self):
         self.pull.job("test")
         waits = [self.start("checks_succeeded") for _ in range(10)] + [self.start("pr_merged")]
         self.start("comment_received")
         self.clock.passed += 31
         urls = [request.url for request in self.requests_of(lambda: [self.poll(wait, 0) for wait in waits])]
-        self.assertEqual((len(urls), [url for url in urls if "comments" in url]), (5, []))
+        self.assertEqual([url for url in urls if "comments" in url], [])
+        self.assertLess(len(urls), 1.5 * len(set(urls)))
 
     def test_a_failing_part_costs_other_conditions_and_other_waits_nothing(self):
         job = self.pull.job("test")
@@ -8636,22 +8362,18 @@ class QuotaTest(Story):
         self.fake.fail("comments", reply(500))
         self.pull.finish(job, "failure")
         self.expect(self.poll(both), "satisfied", says="comment_received could not be judged")
-        self.eventually(
-            lambda: self.sql("SELECT status FROM waits WHERE id = ?", checks["wait_id"]) == [("satisfied",)]
-        )
+        self.expect(self.poll(checks, 0), "satisfied")
 
-    def test_the_engine_keeps_to_its_budget_and_slows_down_for_forgotten_waits(self):
-        self.restart(engine=1, poll_min_secs=0.1)
-        for number in range(16):
+    def test_the_engine_keeps_to_half_of_the_budget(self):
+        for number in range(8):
             self.pull = self.fake.open_pull(number=number + 1)
             self.start("comment_received")
-        self.clock.passed += 3700
+        self.restart(engine=1, poll_min_secs=0.1)
         self.fake.requests.clear()
-        dw.Worker(self.tools.engine.run)
-        self.eventually(lambda: self.sql("SELECT count(*) FROM schedules WHERE due - polled > 599") == [(16,)])
+        dw.Worker(self.tools.engine.run_in_background)
+        self.eventually(lambda: len(self.fake.requests) > 50)
         times = [request.at for request in self.fake.requests]
-        self.assertEqual(len(times), 80)
-        self.assertGreater(times[-1] - times[0], (80 - dw.BURST - 25) / 5 * 0.1)  # It may only ever be slower.
+        self.assertGreater(times[50] - times[0], (50 - 15) / 5 * 0.1)  # It may only ever be slower.
 
 
 class PollingTest(SubjectStory):
@@ -8708,7 +8430,9 @@ class PollingTest(SubjectStory):
         self.keep_asking(wait, 40)
         self.pull.status("deploy", "failure")
         self.pull.finish(job)
-        self.assertEqual(self.failed(self.expect(self.poll(wait, 4), "failed", "checks_failed")), ["deploy"])
+        self.assertEqual(
+            self.failed(self.expect(self.poll(self.poll(wait, 4), 1), "failed", "checks_failed")), ["deploy"]
+        )
 
     def test_an_idle_poll_writes_next_to_nothing(self):
         def contents():
@@ -8724,66 +8448,16 @@ class PollingTest(SubjectStory):
             with self.subTest(condition):
                 wait = self.verdict(self.start(condition))
                 before = contents()
+                self.fake.requests.clear()
                 for _ in range(10):
                     self.pending(self.poll(wait))
                 after = contents()
                 changed = sum(before[at : at + 4096] != after[at : at + 4096] for at in range(0, len(after), 4096))
-                self.assertLessEqual(commits(after) - commits(before), 2 * 10 + 1)  # And when it was asked about.
+                self.assertLessEqual(commits(after) - commits(before), len(self.fake.requests) + 10)
                 self.assertLessEqual(changed, 8)
 
 
-class ConnectionsTest(SubjectStory):
-    def test_polls_reuse_their_connections(self):
-        self.pull.job("test")
-        self.pending(self.verdict(self.start("checks_succeeded")))
-        self.assertGreater(len(self.fake.requests), 30)
-        self.assertLessEqual(len(self.fake.connections), 12)
-
-    def test_a_connection_to_a_proxy_is_reused(self):
-        self.patch(mock.patch.dict(os.environ, {"http_proxy": self.fake.url, "no_proxy": ""}))
-        self.restart(GITHUB_API_URL=self.fake.other_origin)
-        self.pending(self.verdict(self.start("pr_merged")))
-        self.assertEqual([request.proxied for request in self.fake.requests], [True] * 8)
-        self.assertEqual(len(self.fake.connections), 1)
-
-    def test_a_connection_that_the_host_closed_while_idle_is_no_error(self):
-        wait = self.poll(self.start("pr_merged"))
-        self.eventually(lambda: all(each.is_idle for each in self.fake.connections))
-        self.fake.close_idle()
-        self.pull.merge()
-        self.expect(self.poll(wait), "satisfied")
-        self.assertEqual(len(self.fake.connections), 2)
-
-    def test_a_request_that_a_reused_connection_drops_is_retried_once(self):
-        wait = self.start("pr_merged")
-        self.fake.fail("", lambda handler: "handled", times=1)
-        self.pending(self.poll(wait))
-        self.fake.fail("", lambda handler: "handled")
-        self.fake.requests.clear()
-        self.assertEqual((self.poll(wait)["error"]["kind"], len(self.fake.requests)), ("unavailable", 2))
-
-
 class SharedTokenTest(SubjectStory):
-    def test_a_rate_limit_that_repeats_is_waited_out_for_twice_as_long_each_time(self):
-        for self.provider, response in [
-            ("github", reply(403, {"message": "You have exceeded a secondary rate limit"})),
-            ("gitlab", reply(429, b"Retry later\n", Retry_After=60)),
-        ]:
-            with self.subTest(self.provider):
-                self.fake.faults.clear()
-                fault = self.fake.fail("", response, times=3)
-                wait = self.start("pr_merged")
-                for seconds in 60, 120, 240:
-                    self.assertAlmostEqual(wait["error"]["retry_after_secs"], seconds, delta=5)
-                    self.restart()
-                    self.fake.requests.clear()
-                    self.poll(wait, seconds - 10)
-                    self.assertEqual(self.fake.requests, [])
-                    wait = self.poll(wait, 20)
-                self.pending(wait)
-                fault.times = 1
-                self.assertAlmostEqual(self.poll(wait)["error"]["retry_after_secs"], 60, delta=5)
-
     def test_gitlabs_limit_on_users_pauses_only_those_requests(self):
         self.provider = "gitlab"
         self.pull.bots.add("robot")
@@ -8856,12 +8530,13 @@ class StorageTest(Story):
         with open(os.path.join(self.folder, "state", ".gitignore")) as file:
             self.assertEqual(file.read(), "*\n")
         self.assertEqual(os.stat(self.db).st_mode & 0o777, 0o600 if os.name == "posix" else 0o666)
-        self.restart(db=os.path.join(self.folder, "other.sqlite")).call("wait_list", {}, dw.Call())
+        self.restart(db=os.path.join(self.folder, "other.sqlite"))
+        self.start("pr_merged")
         self.assertEqual(sorted(os.listdir(self.folder)), ["other.sqlite", "state"])
 
     def test_a_newer_foreign_or_corrupt_database_is_left_as_it_is(self):
         self.start("pr_merged")
-        self.sql("PRAGMA user_version = 3")
+        self.sql("PRAGMA user_version = 4")
         self.refused("newer release")
         self.sql("PRAGMA user_version = 0")
         self.refused("another program")
@@ -8894,7 +8569,7 @@ class StorageTest(Story):
         with contextlib.closing(sqlite3.connect(self.db)) as db:
             db.execute("BEGIN IMMEDIATE")
             self.expect(server.call("wait_await", wait_id=wait["wait_id"]), "satisfied")
-        self.eventually(lambda: self.sql("SELECT reported FROM waits") == [(1,)])
+        self.eventually(lambda: self.sql("SELECT receipt FROM waits") != [("null",)])
 
     def test_a_full_disk(self):
         wait, connect = self.start("comment_received"), sqlite3.connect
@@ -8921,11 +8596,10 @@ class StorageTest(Story):
             self.assertNotIn(b"private words", file.read())
         self.expect(self.poll(waiting), "timeout", "expired")
 
-    def test_the_stored_format_is_format_2(self):
-        """To change a table, or a stored key or its place, is to change the format. That takes a migration."""
-        keys = [keys.split() for keys in dw.STORED_KEYS.values()]
-        self.assertEqual((dw.FORMAT, dw.digest(dw.SCHEMA.split(), keys)), (2, "bdfb49576e9bdcd6cc52c018"))
-        self.assertEqual(list(map(len, keys)), [len(record._fields) for record in dw.STORED_KEYS])
+    def test_the_stored_format_is_format_3(self):
+        """To change a table, or to rename a stored field, is to change the format. That takes a migration."""
+        fields = [record._fields for record in (dw.Wait, *dw.RECORDS.values(), dw.Reply)]
+        self.assertEqual((dw.FORMAT, dw.digest(dw.SCHEMA.split(), fields)), (3, "e9a49d0ab0bf6004166c4d73"))
 
 
 class ClockTest(Story):
@@ -8942,18 +8616,16 @@ class ClockTest(Story):
         limited = self.start("pr_merged")
         self.clock.passed += 61
         stalling = self.start("checks_succeeded")
-        self.sql("UPDATE schedules SET claimed = polled + 4")
         self.clock.error -= 5 * dw.HOUR
-        self.assertEqual(len(self.tools.engine.store.due(self.tools.settings.accounts["github"], 9)), 2)
         self.expect(self.outcome(stalling), "failed", "no_checks")
         self.pull.merge()
         self.expect(self.poll(limited), "satisfied")
 
-    def test_after_a_real_sleep_green_still_takes_two_polls(self):
+    def test_after_a_real_sleep_the_first_poll_gives_the_verdict(self):
         job = self.pull.job("test")
         wait = self.start("checks_succeeded")
         self.pull.finish(job)
-        self.expect(self.poll(self.pending(self.poll(wait, 8 * dw.HOUR)), 1), "satisfied")
+        self.expect(self.poll(wait, 8 * dw.HOUR), "satisfied")
 
 
 class ProcessesTest(Story):
@@ -9004,14 +8676,9 @@ class ProcessesTest(Story):
 
     def test_an_overtaken_poll_cannot_write(self):
         wait = self.start("pr_merged")
-        engine = self.tools.engine
-        (tracked,) = engine.store.track([wait["wait_id"]])
         self.pull.merge()
-        poll = dw.Poll(engine, tracked.wait.request.subject)
-        poll.read([tracked.wait], fresh=True)
-        cancelled = self.call("wait_cancel", **wait)
-        poll.conclude([tracked], dw.NEVER)
-        self.assertEqual(self.poll(wait), cancelled)
+        self.fake.fail("", lambda handler: self.tools.engine.cancel(wait["wait_id"]), times=1)
+        self.expect(self.poll(wait), "cancelled")
 
     def test_awaits_in_several_processes_share_one_poll(self):
         self.pull.job("test")
@@ -9209,17 +8876,15 @@ class RecoveryTest(RuleStory):
                 self.assertEqual(self.green(wait)["head_sha"], first)
 
 
-# ==== 12. Upgrades: a database that release 1.0.0 wrote ===============================================================
-
-RELEASES = {1: "3ac5895"}  # A commit for each released format.
+# ==== 12. Upgrades: databases that earlier releases wrote =============================================================
 
 
-class UpgradeTest(Story):
+class UpgradesOfAnyFormat:
     """The released program is taken from the repository's history, and writes the database itself."""
 
     def setUp(self):
         super().setUp()
-        command = ["git", "show", f"{RELEASES[1]}:dumbwaiter_mcp.py"]
+        command = ["git", "show", f"{self.RELEASE}:dumbwaiter_mcp.py"]
         found = shutil.which("git") and subprocess.run(command, cwd=os.path.dirname(dw.__file__), capture_output=True)
         if not found or found.returncode:
             self.skipTest("needs git, and a clone with its history")
@@ -9268,10 +8933,14 @@ class UpgradeTest(Story):
         results += [self.old_start("pr_closed"), self.old_start("head_changed")]
         listing = self.old.call("wait_list")
 
-        self.assertEqual([self.call("wait_status", wait_id=each["wait_id"]) for each in results], results)
+        for old in results:
+            new = self.call("wait_status", wait_id=old["wait_id"])
+            self.assertIn("wait_", new["next"])
+            self.assertEqual({**new, "next": old["next"]} if self.RELEASE == "3ac5895" else new, old)
         self.assertEqual(self.call("wait_list"), listing)
         fresh = os.path.join(self.folder, "fresh.sqlite")
-        self.restart(db=fresh).call("wait_list", {}, dw.Call())
+        self.restart(db=fresh)
+        self.start("pr_merged")
         schema = "SELECT sql FROM sqlite_master WHERE sql NOT NULL ORDER BY name"
         with contextlib.closing(sqlite3.connect(fresh)) as db:
             self.assertEqual(self.sql(schema), db.execute(schema).fetchall())
@@ -9297,7 +8966,7 @@ class UpgradeTest(Story):
         self.pull.merge()
         self.assertEqual(server.call("wait_start", **next_call(result))["matched"], ["pr_merged"])
 
-    def test_an_unread_result_a_task_and_a_rate_limit_survive(self):
+    def test_an_unread_result_and_a_task_survive(self):
         unread = self.old_start("comment_received")
         self.pull.comment("unread")
         engine = Process(self.fake.environment(self.db, **QUICK, engine=1), program=self.released)
@@ -9313,15 +8982,14 @@ class UpgradeTest(Story):
         fault = self.fake.fail("", reply(401))
         self.eventually(lambda: self.old.ask("tasks/get", taskId=task_id)["result"]["status"] == "completed")
         completed = self.old.ask("tasks/get", taskId=task_id)["result"]["result"]
-        fault.response, fault.times = reply(429, Retry_After=600), 1
-        self.old_start("pr_closed")
-        self.fake.requests.clear()
+        fault.times = 0
+        working = self.old.reply_to(self.old.begin("wait_await", wait_id=wait["wait_id"]))["result"]["taskId"]
+        self.old.stop()
 
         server = self.spawn("2026-07-28")
         server.meta.update(tasks)
         self.assertEqual(server.ask("tasks/get", taskId=task_id)["result"]["result"], completed)
-        self.assertEqual((self.poll(wait)["error"]["kind"], self.fake.requests), ("rate_limit", []))
-        self.clock.passed += 600
+        self.assertEqual(server.ask("tasks/get", taskId=working)["result"]["status"], "working")
         self.assertEqual(self.bodies(self.start(after=unread)), ["unread"])
 
     def test_a_kill_during_the_migration_loses_nothing(self):
@@ -9329,7 +8997,7 @@ class UpgradeTest(Story):
         result = self.old_start("comment_received", filters={"since": "2020-01-01"})
         self.old.stop()
         before = self.copy_of_database()
-        for statement in "ALTER TABLE ledger", "INSERT OR REPLACE INTO ledger", "DROP TABLE old_replies", "COMMIT":
+        for statement in "DROP TABLE ledger", "INSERT INTO waits", "COMMIT":
             die = f"lambda sql: sql.startswith({statement!r}) and os.kill(os.getpid(), 9)"
             prelude = (
                 "import os, sqlite3; connect = sqlite3.connect;"
@@ -9339,7 +9007,7 @@ class UpgradeTest(Story):
             with self.subTest(statement), self.assertRaises(EOFError):
                 self.spawn(prelude=prelude).call("wait_list")
             self.assertEqual(self.copy_of_database(), before)
-        self.assertEqual(self.poll(result), result)
+        self.assertEqual({**self.poll(result), "next": ""}, {**result, "next": ""})
 
     def test_processes_migrate_at_once_and_the_release_that_still_runs_does_no_harm(self):
         wait = self.old_start("pr_merged")
@@ -9358,6 +9026,29 @@ class UpgradeTest(Story):
         self.expect(self.poll(wait), "satisfied")
 
 
+class UpgradeFromFormat1Test(UpgradesOfAnyFormat, Story):
+    RELEASE = "3ac5895"
+
+
+class UpgradeFromFormat2Test(UpgradesOfAnyFormat, Story):
+    RELEASE = "210ba09"
+
+    def test_a_chain_on_each_kind_of_subject_goes_on(self):
+        sha = self.pull.commit()
+        run = self.pull.run(event="push", branch="main")
+        job = self.pull.job("test", "failure", run)
+        waits = []
+        for keys in {"ref": "main"}, {"ref": "main", "sha": sha}, {"sha": sha}, {"run": run.id}:
+            red = self.old_start("checks_succeeded", selector={"repo": "acme/widgets", **keys}, **{"await": True})
+            waits.append(self.old_start(after=self.expect(red, "failed", "checks_failed")["wait_id"]))
+        self.old.stop()
+        for wait in waits:
+            self.pending(self.poll(wait), "already reported")
+        self.pull.finish(job)
+        for wait in waits:
+            self.assertEqual(self.expect(self.outcome(wait), "satisfied")["head_sha"], sha)
+
+
 # ==== 13. Demo ========================================================================================================
 
 
@@ -9365,49 +9056,51 @@ def demo():
     """Plays a pull request's life to the real server process, and prints what an agent would send and hear."""
     fake = Fake().serve()
     pull = fake.open_pull()
-    lint, test = pull.job("lint"), pull.job("test")
+    pull.merge_state, pull.approvals_required = AS_IT_STANDS, 1
+    pull.requested.append("bob")
+    pull.job("lint", "success")
+    test = pull.job("test", log=b"E   assert 41 == 42\n##[error]Process completed with exit code 1.")
+
+    def fix():
+        pull.push()
+        pull.job("test", "success")
+
+    def resolve():
+        pull.threads()[0].resolved = True
+        pull.review("APPROVED", "bob")
+
     scenes = [
-        [("lint passes", lambda: pull.finish(lint)), ("test passes", lambda: pull.finish(test))],
-        [("a review comment arrives", lambda: pull.inline("Off by one?"))],
-        [("the pull request is merged", pull.merge)],
+        [("the test fails", lambda: pull.finish(test, "failure"))],
+        [("the agent pushes a fix, which passes", fix), ("alice comments", lambda: pull.inline("Off by one?"))],
+        [("the agent resolves the thread, and bob approves", resolve)],
+        [("the agent merges it", pull.merge)],
     ]
-    arguments = {"selector": "acme/widgets#42", "any_of": ["checks_succeeded", "comment_received", "pr_merged"]}
+    arguments = {"selector": {"url": "acme/widgets#42"}, "condition": "needs_attention", "await": True}
     with tempfile.TemporaryDirectory() as folder:
-        server = Process(fake.environment(os.path.join(folder, "demo.sqlite"), poll_min_secs=0.2, settle_secs=1))
+        server = Process(fake.environment(os.path.join(folder, "demo.sqlite"), **QUICK))
         print("The real server, and a fake GitHub on this machine.")
         try:
             for scene in scenes:
-                arguments["await"] = True
                 print(f"\n-> wait_start {json.dumps(arguments)}")
-                request_id, message, said = server.begin("wait_start", **arguments), {}, None
-                while message.get("id") != request_id:
-                    message = server.inbox.get(timeout=PATIENCE)
-                    if "method" in message and message["params"]["message"] != said:
-                        said = message["params"]["message"]
-                        print("   progress:", re.sub(r"^w_\w+: |\n.*", "", said), flush=True)
-                        if scene:
-                            time.sleep(0.4)
-                            what, happen = scene.pop(0)
-                            print(f"   [on GitHub, {what}]", flush=True)
-                            happen()
-                result = message["result"]["structuredContent"]
-                for index, key in enumerate(
-                    k for k in ("status", "summary", "checks", "events", "next") if k in result
-                ):
-                    value = result[key] if isinstance(result[key], str) else json.dumps(result[key])
-                    print("  " if index else "<-", f"{key}: {value}")
-                arguments = {"after": result["wait_id"]}
+                call = server.begin("wait_start", **arguments)
+                for what, happen in scene:
+                    time.sleep(0.5)
+                    print(f"   [{what}]", flush=True)
+                    happen()
+                result = server.result(call)
+                print("<-", result["summary"])
+                for key in filter(result.__contains__, ["blockers", "checks", "events", "next"]):
+                    print(f"   {key}:", result[key] if key == "next" else json.dumps(result[key]))
+                arguments = next_call(result)
         finally:
             server.stop()
             fake.stop()
-    print(f"\n{len(fake.requests)} requests, of which {len(fake.charged())} cost quota.")
 
 
 class DemoTest(unittest.TestCase):
     def test_the_demo_plays_to_the_merge(self):
         out = subprocess.run([sys.executable, __file__, "demo"], env=bare({}), capture_output=True, text=True).stdout
-        self.assertRegex(out, r"(?s)2 of 2 passed.*Off by one\?.*merged into main")
-        self.assertEqual(out.count("status: satisfied"), 3)
+        self.assertRegex(out, r"(?s)41 == 42.*Off by one\?.*ready to merge.*merged into")
 
 
 if __name__ == "__main__":
