@@ -3279,13 +3279,18 @@ class StepLog:
             keep(line, self.failures if follows else self.hints)
 
     def by_turn(self) -> list[Line]:
-        """Returns the lines kept, in the order in which they are offered room."""
+        """Returns the lines kept, in the order in which they are offered room.
+
+        The next is always from the list that has had the fewest characters.
+        """
         tail = list(reversed(self.up_to_error or self.tail))
         failures = list(self.failures.values())
         hints = list(self.hints.values())
         telling = [line for line in tail if not re.match(FILLER, line.text)]
-        turns = itertools.zip_longest(telling, failures, failures[::-1], hints, hints[::-1])
-        return [line for line in present(unique(itertools.chain(*turns, tail))) if line <= tail[0]]
+        turns: list[tuple[int, Line]] = []
+        for lines in telling, failures, failures[::-1], hints, hints[::-1]:
+            turns += zip(itertools.accumulate(len(line.text) for line in lines), lines)
+        return unique([*(line for _, line in sorted(turns) if line <= tail[0]), *tail])
 
 
 def keep(line: Line, kept: Object) -> None:

@@ -14,7 +14,7 @@ sys.path.insert(0, str(ROOT))
 import dumbwaiter_mcp as dw  # noqa: E402
 
 LOGS = ROOT.parent / "shared" / "logs"
-REQUIRED = 39
+REQUIRED = 41
 
 
 def excerpt_of(name):

@@ -186,6 +186,14 @@ class GraphQL(OnTheFake):
         case = {**self.ask_the_fake(), "variables": sent[0]["variables"]}
         self.assertEqual(self.on_the_schema(dw.MERGE_QUERY, case), [{"data": case["data"]}])
 
+    def test_the_queries_for_a_stack_and_for_the_rollup_fit_the_schema(self):
+        stacked = dw.MERGE_QUERY.replace("autoMergeRequest", "autoMergeRequest(includeStack: true)")
+        self.assertNotIn("errors", self.on_the_schema(stacked, self.ask_the_fake())[0])
+        commit = {"__typename": "Commit", "statusCheckRollup": {"state": "SUCCESS"}}
+        variables = {"owner": "acme", "name": "widgets", "sha": self.pull.head}
+        case = {"variables": variables, "data": {"repository": {"object": commit}}}
+        self.assertIn("SUCCESS", json.dumps(self.on_the_schema(dw.ROLLUP_QUERY, case)[0]["data"]))
+
     def test_the_schema_refuses_a_wrong_query_and_a_wrong_answer(self):
         case = self.ask_the_fake()
         self.assertIn("errors", self.on_the_schema(dw.MERGE_QUERY.replace("isInMergeQueue", "isQueued"), case)[0])
@@ -439,7 +447,8 @@ class GitHub(OnRecordings):
         others = [{**row, "id": number, "name": f"job {number}"} for number in range(1, 7)]
         link = second.headers["Link"].split(";")[0].replace("page=1", "page=2") + '; rel="next"'
         first = Answer({**second.body, "check_runs": others[:2]}, headers={"Link": link})
-        self.serve("/check-runs", pages(first, second, Answer({**second.body, "check_runs": others[2:]})))
+        last = Answer({**second.body, "check_runs": others[2:]})
+        self.serve(f"{row['head_sha']}/check-runs|/repositories/.*/check-runs", pages(first, second, last))
         self.open_pull(row["head_sha"])
         self.expect(self.wait("checks_succeeded"), "satisfied", checks={"total": 8, "passed": 8})
 
@@ -467,6 +476,8 @@ class GitHub(OnRecordings):
         run.update(id=job["run_id"], head_sha=job["head_sha"], run_attempt=1)
         self.serve("/actions/runs", Answer({"total_count": 1, "workflow_runs": [run]}))
         self.serve("/check-runs", Answer({"message": "Resource not accessible by personal access token"}, 403))
+        rollup = {"object": {"statusCheckRollup": {"state": "SUCCESS"}}}
+        self.serve("/graphql", Answer({"data": {"repository": rollup}}))
         self.open_pull(job["head_sha"])
 
     def test_jobs_stand_in_for_refused_check_runs(self):
