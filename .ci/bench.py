@@ -274,16 +274,16 @@ def delay(trials=40):
 
 
 def pushes(trials=6):
-    """The old head's checks go on running, so only the pull request itself shows the push."""
+    """Each agent pushes, and at once starts a wait on its pull request."""
 
     def trial(number):
         time.sleep(10 * number)  # So that few of them are at work at once.
         with stage(LATENCY) as fake:
-            watches = watch_running_checks(fake.open_pulls(5), [fake.dumbwaiter()], "checks_succeeded")
-            time.sleep(30 + 31 * number / trials)  # Spread evenly over the longest interval between two reads.
-            for watch in watches:
-                watch.pull.push()
-                watch.job = start_ci(watch.pull)
+            server, watches = fake.dumbwaiter(), []
+            for pull in fake.open_pulls(5):
+                pull.push()
+                job, call = start_ci(pull), server.watch(f"{pull.project}#{pull.number}")
+                watches.append(Record(pull=pull, job=job, server=server, condition="checks_succeeded", call=call))
             time.sleep(6)
             for watch in watches:
                 fail_a_job(watch)
@@ -375,7 +375,7 @@ def gitlab():
 
 def writes():
     megabytes = 60 * steady_state("acme/widgets#42", "pr_merged").written / 1e6
-    show("Written in an hour of awaiting pr_merged", f"{megabytes:.1f} MB")
+    report("Written in an hour of awaiting pr_merged", f"{megabytes:.1f} MB", megabytes <= 30, "30 MB")
 
 
 def fleet():
