@@ -73,7 +73,7 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from contextlib import closing, contextmanager, nullcontext, suppress
-from datetime import datetime, timezone
+from datetime import datetime
 from pathlib import Path
 from typing import (
     Any,
@@ -110,6 +110,9 @@ NEVER = math.inf
 # ==== 1. Model: a wait, and what can go wrong =====================================================
 # A wait is plain, immutable data. A poll makes a new one from the old, so any thread can hold one,
 # and the database can keep it as JSON. Times are seconds since the epoch.
+#
+# Part I needs only Subject, Outcome and Wait. It just carries Memory, Ledger and Clock from one
+# poll to the next, for the rules of Part II.
 
 
 class Subject(NamedTuple):
@@ -120,9 +123,7 @@ class Subject(NamedTuple):
     project: str
     pr: int = 0
     ref: str = ""
-    sha: str = (
-        ""  # A commit alone; or the only one that the pull request or ref may be judged at.
-    )
+    sha: str = ""  # A commit alone, or the only one at which the pr or ref may be judged.
     run: int = 0
 
 
@@ -148,9 +149,7 @@ class Memory(NamedTuple):
     host_began: float = 0  # The same instant by the host's clock, once that is known.
     reported: Strings = []  # The facts that the agent has been told, and that still stand.
     reported_head: str = ""
-    revision: str = (
-        ""  # What the checks are for: the head, the base, and whether it is a draft.
-    )
+    revision: str = ""  # What the checks are for: the head, the base, and if it is a draft.
     revised_at: float = 0
     timers: Object = {}  # The wait's age when each ripening fact was first found.
 
@@ -187,16 +186,18 @@ class Wait(NamedTuple):
     ledger: Ledger = Ledger()
     outcome: Outcome = Outcome()
     version: int = 0  # Rises with each write, so that of two writers only the first succeeds.
-    receipt: str = ""  # Empty until its result is read. Then a space before each event read.
-    alarms: Sequence[
-        Json
-    ] = []  # The errors that completed its earlier tasks, each after its time.
+    # Empty until its result has been written to a caller. Then spaces, and the keys of the events
+    # that were in it. The next wait of the chain repeats whatever has no receipt (section 3).
+    receipt: str = ""
+    # The errors that completed its earlier tasks, as pairs of a time and a result (section 2).
+    alarms: Sequence[Json] = []
 
     @property
     def pending(self) -> bool:
         return self.outcome.status == "pending"
 
     def life_left(self) -> float:
+        """Returns the seconds until it expires."""
         return self.lifetime - self.clock.age - max(0, time.time() - self.clock.at)
 
 
@@ -212,7 +213,7 @@ class Failure(Exception):
 
 
 class Worker(threading.Thread, Generic[T]):
-    """Runs a function on its own thread. Unlike a pool's, one that hangs does not delay the exit."""
+    """Starts a function at once, on its own thread. One that hangs does not delay the exit."""
 
     error: Exception | None = None
 
@@ -369,7 +370,7 @@ class Server:
         def progress(words: str) -> None:
             if is_id(token) and not call.cancelled:
                 news = {"progressToken": token, "progress": next(counter), "message": words}
-                self.send(
+                self.write_line(
                     {"jsonrpc": "2.0", "method": "notifications/progress", "params": news}
                 )
 
@@ -409,12 +410,9 @@ class Server:
         return reply
 
     def refuse(self, code: int, why: str) -> None:
-        self.send(self.error(ProtocolError(code, why)))
-
-    def send(self, message: Json) -> None:
-        """Writes a message whose loss would do no harm."""
+        """Answers a line that is no request."""
         with suppress(OSError):
-            self.write_line(message)
+            self.write_line(self.error(ProtocolError(code, why)))
 
     def write_line(self, message: Json) -> None:
         with self.writing:
@@ -472,9 +470,8 @@ class Methods:
             or self.revision == STATELESS_REVISION
             or meta.keys() & {META + "protocolVersion", META + "clientCapabilities"}
         )
-        if method not in self.handlers or (
-            is_stateless and method == "ping"
-        ):  # It was removed.
+        # The stateless revision has removed ping.
+        if method not in self.handlers or (is_stateless and method == "ping"):
             raise ProtocolError(METHOD_NOT_FOUND, "This revision has no such method here.")
         if message.get("params") not in (None, call.params):
             raise ProtocolError(INVALID_PARAMS, "params must be an object.")
@@ -549,16 +546,14 @@ class Methods:
         answer = self.tools.answer(wait)
         status = {"pending": "working", "cancelled": "cancelled"}.get(wait.outcome.status)
         updated = wait.outcome.ended or wait.clock.at
-        if number < len(wait.alarms):
+        if number < len(wait.alarms):  # An alarm has completed it.
             updated, result = wait.alarms[number]
             answer = Answer(result)
             status = None
         task = {
             "taskId": f"{wait.id}.{number}",
             "status": status or "completed",  # A failed wait is a completed task.
-            "statusMessage": answer.result.get("error", {}).get(
-                "message", answer.result["summary"]
-            ),
+            "statusMessage": answer.result["summary"],
             "createdAt": format_time(wait.created),
             "lastUpdatedAt": format_time(updated),
             "ttlMs": int((wait.lifetime + KEEP_RESULTS) * 1000),
@@ -598,7 +593,7 @@ class Methods:
 
 def tool_result(answer: Answer, call: Call) -> Object:
     """The JSON goes twice: some clients show the model only text, and others only structure."""
-    call.answer = answer
+    call.answer = answer  # Server.reply stores its receipt, once the line has been written.
     content = [{"type": "text", "text": dump(answer.result)}]
     return {"content": content, "structuredContent": answer.result, "isError": answer.is_error}
 
@@ -607,9 +602,8 @@ def tool_result(answer: Answer, call: Call) -> Object:
 # MCP and the command line both come through Tools.call. A tool is a method that takes clean
 # arguments and returns an Answer. The tools' arguments and descriptions are in TOOLS (section 21).
 
-START_SECS = (
-    40  # How long a start waits for its first poll. Some clients end any call after 60 s.
-)
+# How long a start and a status wait for their poll. Some clients end any call after 60 s.
+START_SECS = 40
 STATUS_SECS = 10
 
 
@@ -618,7 +612,7 @@ class Answer(NamedTuple):
 
     result: Json
     is_error: bool = False
-    receipt: Strings | None = None  # For a wait's final result: the events on this page of it.
+    receipt: str = ""  # For a final result: what to add to Wait.receipt once it is written.
     task: Wait | None = None  # The wait, if the caller is to get a task for it instead.
 
 
@@ -627,9 +621,7 @@ class Tools:
         self.settings = settings
         self.store = Store(settings.db)
         self.engine = Engine(settings, self.store)
-        self.receipts = (
-            threading.Lock()
-        )  # Held from writing a result until its receipt is stored.
+        self.receipts = threading.Lock()  # Held from writing a result to storing its receipt.
 
     def call(self, name: str, given: Json, call: Call) -> Answer:
         """Runs a tool. A Failure becomes a result, because a model is shown only results."""
@@ -642,29 +634,29 @@ class Tools:
             answer: Answer = getattr(self, name)(arguments, call)
             return answer
         except Failure as failure:
-            return failed_call(failure, ids_in(arguments))
+            return failed_call(failure, arguments.get("wait_id"))
 
     def wait_start(self, arguments: Object, call: Call) -> Answer:
         """Stores a new wait and polls it once. With `await`, it goes on as wait_await."""
         previous = None
         if "after" in arguments:
-            with (
-                self.receipts
-            ):  # So that this call cannot outrun the receipt of the last result.
+            with self.receipts:  # So that this call cannot outrun the last result's receipt.
                 previous = self.store.load(arguments["after"])
             if not previous:
                 raise invalid(f"after names no wait in {self.settings.db}. Try wait_list.")
         wait = new_wait(arguments, previous, self.settings)
-        blocks = arguments.get("await", "timeout_secs" in arguments)
-        limit = max(0.5, self.time_limit(arguments)) if blocks else NEVER
-        self.engine.start(wait, previous, call, min(limit, START_SECS))
+        limit = min(max(0.5, self.time_limit(arguments)), START_SECS)
+        self.engine.start(wait, previous, call, limit)
         arguments["wait_id"] = wait.id  # An error from here on keeps the id.
-        return self.wait_await(arguments, call) if blocks else self.look_up(wait.id)
+        if arguments.get("await", "timeout_secs" in arguments):
+            return self.wait_await(arguments, call)
+        return self.look_up(wait.id)
 
     def wait_await(self, arguments: Object, call: Call) -> Answer:
         """Blocks until one of the waits ends or needs a person, or until the call's time is up."""
-        ids = ids_in(arguments) or [first_id(arguments)]
-        announced: Object = {}
+        ids = ids_in(arguments)
+        arguments["wait_id"] = ids[0]  # For an error to name.
+        announced: Object = {}  # Progress is told once for each poll or change of a wait.
         for waits in self.engine.follow(ids, call, self.time_limit(arguments)):
             if ending := self.ending(waits, ids, call):
                 return ending
@@ -690,13 +682,14 @@ class Tools:
         return None
 
     def wait_status(self, arguments: Object, call: Call) -> Answer:
-        wait_id = first_id(arguments)
-        self.engine.refresh(wait_id, call, min(STATUS_SECS, self.settings.await_ttl))
+        wait_id = ids_in(arguments)[0]
+        self.engine.refresh(wait_id, call, STATUS_SECS)
         return self.look_up(wait_id, arguments.get("offset", 0))
 
     def wait_cancel(self, arguments: Object, call: Call) -> Answer:
-        self.engine.cancel(first_id(arguments))
-        return self.look_up(first_id(arguments))
+        wait_id = ids_in(arguments)[0]
+        self.engine.cancel(wait_id)
+        return self.look_up(wait_id)
 
     def wait_list(self, arguments: Object, call: Call) -> Answer:
         ids = self.store.newest(arguments.get("status", ""))
@@ -707,18 +700,17 @@ class Tools:
         return float(min(arguments.get("timeout_secs", NEVER), self.settings.await_ttl))
 
     def look_up(self, wait_id: str, offset: int = 0) -> Answer:
-        wait = self.store.load(wait_id)
-        return (
-            self.answer(wait, offset=offset) if wait else no_such_wait(wait_id, self.settings)
-        )
+        if wait := self.store.load(wait_id):
+            return self.answer(wait, offset=offset)
+        return no_such_wait(wait_id, self.settings)
 
     def answer(
         self, wait: Wait, ids: Sequence[str] = (), timed_out: bool = False, offset: int = 0
     ) -> Answer:
         """Returns a wait's result. `ids` are all the waits that the call was watching."""
         result = describe(wait, self.engine.paces[wait.id], self.settings, ids, timed_out)
-        event_keys = fit_with_events(result, wait, offset)
-        return Answer(result, receipt=None if wait.pending else event_keys)
+        event_keys = " ".join(fit_with_events(result, wait, offset))
+        return Answer(result, receipt="" if wait.pending else f" {event_keys}")
 
     def watch_as_task(self, wait: Wait, call: Call) -> Wait:
         """Polls a task's wait if that is due, and raises an alarm over an error that has lasted."""
@@ -740,22 +732,19 @@ class Tools:
         A result with no receipt comes again in the next wait of its chain. So if the write fails,
         or the process dies, the agent may hear something twice, but misses nothing.
         """
-        finals = [answer for answer in answers if answer.receipt is not None]
+        finals = [answer for answer in answers if answer.receipt]
         with self.receipts if finals else nullcontext():
             yield
             # A client that has closed stdin may read no more.
             for answer in () if self.engine.closed.is_set() else finals:
                 with suppress(Failure):
-                    self.store.add_receipt(answer.result["wait_id"], answer.receipt or [])
+                    self.store.add_receipt(answer.result["wait_id"], answer.receipt)
 
 
 def ids_in(arguments: Object) -> Strings:
-    return unique(present([arguments.get("wait_id"), *arguments.get("wait_ids", ())]))
-
-
-def first_id(arguments: Object) -> str:
-    for wait_id in ids_in(arguments):
-        return wait_id
+    """Returns the waits that a call names, which are at least one."""
+    if ids := present([arguments.get("wait_id"), *arguments.get("wait_ids", ())]):
+        return unique(ids)
     raise invalid("wait_id is missing. Give the one from wait_start; wait_list finds it again.")
 
 
@@ -764,6 +753,11 @@ def first_id(arguments: Object) -> str:
 # poll itself runs on another thread, and hands its result over through the database. So a request
 # that hangs holds no call past its timeout, and a call wakes in the same way whether the poll was
 # its own, the background thread's or another process's.
+#
+# A poll leans on two things from further down. provider.read() makes requests with a Client
+# (section 6), and returns a Snapshot of what the host shows. judge() is pure: from the wait and the
+# snapshot it makes a Verdict, which holds the wait's next state, final or not, and hints for the
+# backoff.
 
 
 class Pace:
@@ -774,39 +768,35 @@ class Pace:
     due = 0.0
     interval = 0.0  # The backoff.
     slowed = 0.0  # How long the budget asked it to wait.
-    live: frozenset[str] = (
-        frozenset()
-    )  # While checks run: the addresses at which they will change.
+    # While checks run: the API's addresses at which they will change. Every poll asks for those.
+    live: frozenset[str] = frozenset()
     failure: Failure | None = None
-    failures = 0  # How many polls in a row have failed in that way,
-    failing_since = 0.0  # and since when.
+    failing_since = 0.0  # When the first of the polls that have failed in that way ended.
 
     def __init__(self) -> None:
         self.polling = threading.Lock()  # Held while a poll is under way.
-
-    def is_due(self) -> bool:
-        """True too if the clock has been set back, which must strand nothing."""
-        return not self.polled <= time.time() < self.due
 
     def note(self, failure: Failure | None) -> None:
         """Notes how a poll has ended. A change for better or worse starts the backoff afresh."""
         self.polled = time.time()
         if (failure and failure.kind) != (self.failure and self.failure.kind):
-            self.interval = self.failures = 0
+            self.interval = 0
             self.failing_since = self.polled
         self.failure = failure
-        self.failures += 1
         self.is_first = False
 
     def needs_person(self, since: float) -> bool:
-        """One refusal may be a glitch, and one from before `since` may have been mended."""
-        is_confirmed = self.failures >= 2 and self.polled > since
+        """Whether polls keep failing in a way that no retry will mend.
+
+        One refusal may be a glitch, and one from before `since` may have been mended.
+        """
+        is_confirmed = self.polled > max(since, self.failing_since)
         return bool(self.failure and self.failure.needs_person and is_confirmed)
 
     def has_lasted(self, secs: float, since: float = 0) -> bool:
         """Whether polls have failed for this long. A rate limit has an end, so it never counts."""
         is_down = self.failure is not None and self.failure.kind != "rate_limit"
-        return is_down and self.polled - max(since, self.failing_since) >= secs
+        return is_down and time.time() - max(since, self.failing_since) >= secs
 
 
 class Engine:
@@ -831,7 +821,7 @@ class Engine:
                 return
             call.wake.wait(min(self.tick, call.time_left(limit)))
             with suppress(Busy):  # A lock is the one fault of the database worth waiting out.
-                waits = self.store.load_all(ids, patience=1)
+                waits = self.store.load_all(ids)
 
     def back_off(self, pace: Pace, verdict: Verdict, as_of: float) -> None:
         """Sets the time of the next poll, after one that saw the host as it was at `as_of`."""
@@ -862,16 +852,18 @@ class Engine:
         verdict = judge(wait, snapshot, self.settings)
 
         # Any one reply may be stale, from our cache or from a lagging replica of the host's. So
-        # nothing that cannot be undone rests on one read: a second, with no cache, must agree.
+        # nothing that cannot be undone, such as the end of the wait, rests on one read: a second,
+        # with no cache, must agree.
         if verdict.is_irreversible:
             client.distrust_cache()
             first = verdict
             verdict = judge(wait, provider.read(needs_of(wait)), self.settings)
             if verdict.is_irreversible and verdict.gist != first.gist:
+                # They disagree. The wait stays as it was, and is polled again soon.
                 verdict = Verdict(wait, verdict.failure, ripens_in=0)
 
+        # A final result brings the logs of its failed checks.
         verdict = with_logs(verdict, provider.explain(verdict.wants_logs))
-        pace.note(verdict.failure)
         # A poll that failed is no last poll: the machine may just have woken, with no network yet.
         if not verdict.failure or pace.has_lasted(self.settings.grace):
             verdict = expire_if_due(verdict, self.settings)
@@ -879,28 +871,29 @@ class Engine:
         return verdict
 
     def poll_if_due(self, wait: Wait, call: Call, by_engine: bool = False) -> None:
-        """Starts a poll on a thread of its own, unless one is under way."""
+        """Starts a poll on a thread of its own, if it is time for one and none is under way."""
         pace = self.paces[wait.id]
         account = self.settings.accounts[wait.subject.provider]
 
         def poll_and_back_off() -> None:
-            is_first = pace.is_first
             client = Client(account, self.settings, self.store, pace)
             # After a failure, what the cache holds may be the cause.
             if pace.failure or wait.life_left() <= 0:
                 client.distrust_cache()
             try:
                 verdict = self.poll(wait, pace, client)
-                pace.slowed = client.pay(is_first, by_engine)
+                pace.slowed = client.pay(by_engine)
             except Exception as error:  # The database's fault, or ours. The wait goes on.
-                pace.note(as_failure(error, self.settings))
-                verdict = Verdict(wait)
+                verdict = Verdict(wait, as_failure(error, self.settings))
+            pace.note(verdict.failure)
             self.back_off(pace, verdict, client.as_of)
             pace.polling.release()
             call.wake.set()
 
         is_ours = wait.pending and wait.subject.api == account.api
-        if is_ours and pace.is_due() and pace.polling.acquire(blocking=False):
+        # It is due too if the clock has been set back, which must strand nothing.
+        is_due = not pace.polled <= time.time() < pace.due
+        if is_ours and is_due and pace.polling.acquire(blocking=False):
             Worker(poll_and_back_off)
 
     # -- What the tools ask for
@@ -909,7 +902,7 @@ class Engine:
         """Stores a new wait and polls it. If the host refuses it, all is left as it was."""
         pace = self.paces[wait.id]
         pace.is_first = True
-        self.store.add(wait, replaces=bool(previous and previous.pending))
+        self.store.add(wait)
         self.refresh(wait.id, call, limit)
         if pace.failure and pace.failure.kind in ("auth", "not_found"):
             self.store.write("DELETE FROM waits WHERE id = ?", wait.id)
@@ -949,7 +942,7 @@ class Engine:
             each for each in self.store.pending(account.api) if not paces[each].polling.locked()
         ]
         wait = idle and self.store.load(min(idle, key=lambda each: paces[each].due))
-        if wait and not self.store.owe(account.key, ENGINE):
+        if wait and not self.store.owe(account.key, ENGINE):  # Its debt is paid.
             self.poll_if_due(wait, Call(), by_engine=True)
 
 
@@ -977,9 +970,8 @@ class Store:
 
     def __init__(self, path: str) -> None:
         self.path = Path(path)
-        self.writing = (
-            threading.Lock()
-        )  # SQLite's own lock has no queue, and sleeps between tries.
+        # Our own writers queue here. SQLite's lock has no queue, and sleeps between tries.
+        self.writing = threading.Lock()
 
     @contextmanager
     def transaction(self, write: bool = False, patience: float = PATIENCE) -> Iterator[Any]:
@@ -988,10 +980,9 @@ class Store:
         The journal is the default one. WAL does not work on network disks, and switching to it
         ignores the timeout, so that two first starts would collide.
         """
+        turn = self.writing if write else nullcontext()
         try:
-            with self.writing if write else nullcontext(), closing(
-                self.open(write, patience)
-            ) as db:
+            with turn, closing(self.open(write, patience)) as db:
                 # A writer that took its lock later could deadlock with another, and fail at once.
                 db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 upgrade(db, write)
@@ -1015,8 +1006,8 @@ class Store:
         db.execute("PRAGMA secure_delete = ON")
         return db
 
-    def read(self, query: str, *values: Any, patience: float = PATIENCE) -> list[Any]:
-        with self.transaction(patience=patience) as db:
+    def read(self, query: str, *values: Any) -> list[Any]:
+        with self.transaction() as db:
             return list(db.execute(query, values))
 
     def write(self, statement: str, *values: Any) -> bool:
@@ -1035,24 +1026,20 @@ class Store:
 
     # -- Waits. The column `ends` is when a wait ended, or else when it expires.
 
-    def add(self, wait: Wait, replaces: bool) -> None:
+    def add(self, wait: Wait) -> None:
+        if len(self.newest("pending")) >= MAX_PENDING:
+            raise invalid(f"{MAX_PENDING:,} waits are pending, the limit. Cancel some.")
         with self.transaction(write=True) as db:
-            query = "SELECT count(*) FROM waits WHERE status = 'pending' AND ends > ?"
-            if db.execute(query, [wait.created]).fetchone()[0] - replaces >= MAX_PENDING:
-                raise invalid(f"{MAX_PENDING:,} waits are pending, the limit. Cancel some.")
             insert_wait(db, wait)
 
     def load(self, wait_id: str) -> Wait | None:
         return self.load_all([wait_id]).get(wait_id)
 
-    def load_all(self, ids: Strings, patience: float = PATIENCE) -> dict[str, Wait]:
+    def load_all(self, ids: Strings) -> dict[str, Wait]:
         """Returns those of these waits that exist, by id, the newest first."""
-        query = (
-            f"SELECT * FROM waits WHERE id IN ({','.join('?' * len(ids))}) ORDER BY rowid DESC"
-        )
-        return {
-            row["id"]: wait_from_row(row) for row in self.read(query, *ids, patience=patience)
-        }
+        marks = ",".join("?" * len(ids))
+        rows = self.read(f"SELECT * FROM waits WHERE id IN ({marks}) ORDER BY rowid DESC", *ids)
+        return {row["id"]: wait_from_row(row) for row in rows}
 
     def update(self, old: Wait, new: Wait) -> None:
         """Writes a wait, unless somebody else has since `old` was loaded.
@@ -1066,10 +1053,9 @@ class Store:
             WHERE id = ? AND version = ?"""
         self.write(statement, *wait_columns(new), old.id, old.version)
 
-    def add_receipt(self, wait_id: str, event_keys: Strings) -> None:
-        """Notes that a result was read, with these events. The column holds their keys."""
-        statement = "UPDATE waits SET receipt = receipt || ' ' || ? WHERE id = ?"
-        self.write(statement, " ".join(event_keys), wait_id)
+    def add_receipt(self, wait_id: str, receipt: str) -> None:
+        """Notes that a result, or one more page of it, has been written to a caller."""
+        self.write("UPDATE waits SET receipt = receipt || ? WHERE id = ?", receipt, wait_id)
 
     def add_alarm(self, wait: Wait) -> None:
         """Stores a wait's last alarm, unless another process has just added one."""
@@ -1090,19 +1076,14 @@ class Store:
 
     def recall(self, key: str) -> Reply:
         """Returns a reply. If there is none, its status is 0."""
-        for checked, reply in self.read(
-            "SELECT checked, reply FROM replies WHERE key = ?", key
-        ):
+        query = "SELECT checked, reply FROM replies WHERE key = ?"
+        for checked, reply in self.read(query, key):
             return Reply(**json.loads(reply))._replace(checked=checked)
         return Reply(0)
 
     def remember(self, key: str, reply: Reply) -> None:
-        self.write(
-            "REPLACE INTO replies VALUES (?, ?, ?)",
-            key,
-            time.time(),
-            json.dumps(reply._asdict()),
-        )
+        statement = "REPLACE INTO replies VALUES (?, ?, ?)"
+        self.write(statement, key, time.time(), json.dumps(reply._asdict()))
 
     def redate(self, key: str, checked: float) -> bool:
         """Marks a reply as just asked for. Returns False if somebody else has done so meanwhile."""
@@ -1116,7 +1097,8 @@ class Store:
     ) -> float:
         """Adds to a debt, and returns the seconds until it is paid.
 
-        `credit` is how much can be saved up by spending nothing.
+        With no `secs` it only looks. `credit` is how much can be saved up by spending nothing, and
+        `most` is the greatest that the debt may become.
         """
         now = time.time()
         with self.transaction(write=secs > 0) as db:
@@ -1176,7 +1158,7 @@ class Ask(NamedTuple):
     query: Json = None  # Makes it a POST of GraphQL.
 
 
-SELDOM = 10
+SELDOM = 10  # For Ask.every: once in five minutes, by default.
 
 
 class Reply(NamedTuple):
@@ -1191,7 +1173,7 @@ class Reply(NamedTuple):
     checked: float = 0  # When the host was last asked for it. 0 until it has been stored.
 
 
-@functools.lru_cache(maxsize=None)  # A TLS context takes 60 ms to make.
+@functools.lru_cache  # A TLS context takes 60 ms to make.
 def opener() -> Any:
     """Returns an opener with only the handlers that we want.
 
@@ -1219,7 +1201,7 @@ def pieces_of(response: Any) -> Iterator[bytes]:
 def read_body(response: Any) -> bytes:
     """Returns a whole body, but never holds one that is too long."""
     body = bytearray()
-    for piece in itertools.chain([b""], pieces_of(response)):
+    for piece in pieces_of(response):
         body += piece
         if len(body) + (response.length or 0) > MAX_REPLY_BYTES:
             raise ValueError("a reply is over the limit of 16 MiB")
@@ -1227,6 +1209,8 @@ def read_body(response: Any) -> bytes:
 
 
 class Client:
+    """The requests of one poll. A provider calls fetch(), which tries the cache, then the wire."""
+
     sent = 0  # Requests in this read.
     unpaid = 0  # Requests not yet added to the RATE debt.
     quota_secs = 0.0  # What this poll will add to the QUOTA debt.
@@ -1237,7 +1221,8 @@ class Client:
         self.settings = settings
         self.store = store
         self.pace = pace
-        # The cache is not used for an Ask whose `every` is less than this.
+        # The cache is not used for an Ask whose `every` is less than this. So a wait's first poll
+        # takes from it only what seldom changes, and a second read only what never does.
         self.distrusts: float = SELDOM if pace.is_first else 0
         self.secs_per_request = settings.poll_min / account.host.requests_per_interval
         self.replies: dict[str, Reply] = {}  # So that one read asks for nothing twice.
@@ -1274,7 +1259,7 @@ class Client:
             if response.status not in (301, 302, 303, 307, 308):
                 return response
             response.close()
-            url = urljoin(url, response.headers.get("Location", ""))
+            url = urljoin(url, response.headers["Location"])
         raise ValueError("it redirects in a circle")
 
     def exchange(self, url: str, cached: Reply, ask: Ask) -> Reply:
@@ -1348,21 +1333,18 @@ class Client:
         age = now - cached.checked
         if ask.every < self.distrusts or age < 0:
             return None
-        if (
-            cached.status != 200
-        ):  # Each refusal costs quota, so one that stands is asked ever less.
-            return (
-                cached
-                if age < min(HOUR, 10 * (cached.checked - cached.refused_since))
-                else None
-            )
+        if cached.status != 200:
+            # Each refusal costs quota, so one that stands is asked about ever less often.
+            has_stood = cached.checked - cached.refused_since
+            return cached if age < min(HOUR, 10 * has_stood) else None
         if ask.every or (pace.live and url not in pace.live):
             # It is wanted once in a period. Each address has its own phase in that, or they would
             # all fall due together. Under load it waits longer, to leave room for the live lists.
+            # A period of NEVER does not come round.
             period = (ask.every or 1) * self.settings.poll_max
             phase = int(digest(url)[:8], 16) / 1000
             under_load = min(15 * pace.slowed, HOUR if ask.every == SELDOM else 3 * period)
-            if period == NEVER or age < max((now + phase) % period, under_load):
+            if age < max((now + phase) % period, under_load):
                 return cached
         # It is due, unless another wait has just asked. If not, all who share it find it stale at
         # once, and the one that re-dates it asks for them all.
@@ -1393,6 +1375,7 @@ class Client:
             self.store.remember(kind_of_request(key), reply)
 
     def was_answered(self, key: str, within: float) -> bool:
+        """Whether the host has lately answered a request of this kind. fetch() notes that."""
         note = self.store.recall(kind_of_request(key))
         return note.status == 200 and time.time() - note.checked < within
 
@@ -1410,23 +1393,24 @@ class Client:
     def count(self, response: Any, ask: Ask) -> None:
         """Notes the host's clock, and what a request has cost."""
         account = self.account
-        account.set_clock(host_time_of(response))
+        account.skew = host_time_of(response) - time.time()
         self.unpaid += 1
         left, resets_in = quota_of(response)
         is_free = response.status == 304 and account.has_free_304s()
         if resets_in and not is_free and ask.limit == LIMIT:
             # At this price, half of what is left lasts until the reset. With no token all may go,
             # less what one more poll would take.
-            price = resets_in / max(1, left / 2 if account.token else left - BURST / 2)
-            self.quota_secs += price
+            spendable = left / 2 if account.token else left - BURST / 2
+            self.quota_secs += resets_in / max(1, spendable)
             self.resets_in = resets_in
 
-    def pay(self, is_first: bool, by_engine: bool) -> float:
+    def pay(self, by_engine: bool) -> float:
         """Adds this poll to the debts, and returns how long the wait's next poll must wait.
 
         A first poll asks for everything, and only once. It is let off the rate, or many agents
         that start together would all be slow. Nor does it show that later polls will cost quota.
         """
+        is_first = self.pace.is_first
         secs = 0 if is_first else self.unpaid * self.secs_per_request
         if by_engine:
             self.owe(ENGINE, 2 * max(secs, self.quota_secs), most=HOUR)
@@ -3732,8 +3716,8 @@ def error_of(failure: Failure) -> Object:
     return {"kind": failure.kind, "message": str(failure)}
 
 
-def failed_call(failure: Failure, ids: Sequence[str] = ()) -> Answer:
-    return Answer(non_empty(wait_id=ids and ids[0], error=error_of(failure)), is_error=True)
+def failed_call(failure: Failure, wait_id: str | None = None) -> Answer:
+    return Answer(non_empty(wait_id=wait_id, error=error_of(failure)), is_error=True)
 
 
 def headline(event: Json) -> str:
@@ -5260,7 +5244,7 @@ PROVIDERS: dict[str, type[Provider]] = {"github": GitHub, "gitlab": GitLab}
 
 ISO_8601 = (  # datetime.fromisoformat takes few of these forms before Python 3.11.
     r"(?i)(\d{4})-?(\d\d)-?(\d\d)(?:[T ](\d\d)(?::?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)?)?)?"
-    r" ?(?:Z|UTC|([+-])([01]\d|2[0-3])(?::?([0-5]\d))?)?"
+    r" ?(?:Z|UTC|([+-](?:[01]\d|2[0-3]))(?::?([0-5]\d))?)?"
 )
 
 
@@ -5270,11 +5254,10 @@ def parse_time(stamp: str) -> float:
     found = re.fullmatch(ISO_8601, stamp)
     if not found:
         raise ValueError("an ISO 8601 date or time, such as 2025-01-31T09:30:00Z")
-    *fields, fraction, sign, zone_hours, zone_minutes = found.groups("0")
-    year, month, day, hour, minute, second = map(int, fields)
-    moment = datetime(year, month, day, hour, minute, second, tzinfo=timezone.utc)
-    zone = int(sign + zone_hours) * HOUR + int(sign + zone_minutes) * MINUTE
-    return moment.timestamp() + float(f"0.{fraction}") - zone
+    *fields, fraction, zone_hours, zone_minutes = found.groups("00")
+    moment = "{}-{}-{}T{}:{}:{}".format(*fields)
+    zone = f"{zone_hours.rjust(3, '+')}:{zone_minutes}"
+    return datetime.fromisoformat(moment + zone).timestamp() + float(f"0.{fraction}")
 
 
 def format_time(seconds: float) -> str:
@@ -5365,16 +5348,14 @@ def group_by(items: Iterable[T], key: Callable[[T], Any]) -> defaultdict[Any, li
 
 def matches(pattern: str, name: str) -> bool:
     """`*` is the only wildcard. fnmatch could take exponential time over many, before Python 3.9."""
-    first, *others = pattern.casefold().split("*")
-    name = name.casefold()
-    if not others or not name.startswith(first):
-        return name == first
-    rest = name[len(first) :]
-    for piece in present(others[:-1]):
+    # The pieces between the stars must be found in order. Two markers tie the first and the last to
+    # the name's ends. They are in capitals, which nothing else has after casefold().
+    rest = f"START{name.casefold()}END"
+    for piece in present(f"START{pattern.casefold()}END".split("*")):
         _, found, rest = rest.partition(piece)
         if not found:
             return False
-    return rest.endswith(others[-1])
+    return True
 
 
 def origin(url: str) -> tuple[str, str, int] | None:
@@ -5395,9 +5376,7 @@ def output_of(*command: str, stdin: str = "", env: Object | None = None) -> str:
         output = subprocess.check_output(
             command, input=stdin.encode(), stderr=subprocess.DEVNULL, env=env, timeout=5
         )
-    except (
-        subprocess.TimeoutExpired
-    ) as slow:  # glab may look for updates after it has answered.
+    except subprocess.TimeoutExpired as slow:  # glab may look for updates after it answers.
         output = slow.output or b""
     except (OSError, ValueError, subprocess.SubprocessError):
         return ""
@@ -5420,7 +5399,7 @@ def is_set(value: str) -> bool:
 class Account:
     """An API address and its token. Processes with the same account share a cache and a budget."""
 
-    skew = 0.0  # How far the host's clock is ahead of ours.
+    skew = 0.0  # How far the host's clock was ahead of ours at its last reply, to a second.
 
     def __init__(self, host: type[Provider], env: Object, may_log_in: bool) -> None:
         self.host = host
@@ -5479,15 +5458,8 @@ class Account:
             return f"Check that {source} can see the repository, and has {host.rights}."
         export = f"{self.variable} to a token with {host.rights}"
         if self.uses_login:
-            login = f"Run `{host.program} auth login --hostname {self.name}`"
-            return f"{login}." if self.token else f"{login}, or set {export}."
+            return f"Run `{host.program} auth login --hostname {self.name}`, or set {export}."
         return f"Set {export}, and restart."
-
-    def set_clock(self, host_time: float) -> None:
-        """The host's Date is rounded down, so the greatest lead is the truest, unless it has jumped."""
-        skew = host_time - time.time()
-        if not self.skew - 2 < skew < self.skew or not self.skew:
-            self.skew = skew
 
     def host_time(self) -> float:
         return time.time() + self.skew
@@ -5500,14 +5472,10 @@ class Settings:
         self.env = {name: value.strip() for name, value in environ.items() if is_set(value)}
         self.db = os.path.abspath(os.path.expanduser(self.env.get("DUMBWAITER_DB", DEFAULT_DB)))
         self.await_ttl = self.seconds("DUMBWAITER_AWAIT_TTL_SECS", 900)
-        # Where only one bound of the backoff is set, the other's default gives way to it.
-        most = self.seconds("DUMBWAITER_POLL_MAX_SECS", 1)
+        # The minimum's default gives way to the maximum, and that to a minimum that is set.
+        most = self.seconds("DUMBWAITER_POLL_MAX_SECS", 30)
         self.poll_min = self.seconds("DUMBWAITER_POLL_MIN_SECS", min(1, most))
-        self.poll_max = self.seconds("DUMBWAITER_POLL_MAX_SECS", max(30, self.poll_min))
-        if self.poll_max < self.poll_min:
-            raise invalid(
-                "DUMBWAITER_POLL_MAX_SECS must not be less than DUMBWAITER_POLL_MIN_SECS."
-            )
+        self.poll_max = max(most, self.poll_min)
         self.settle = self.seconds("DUMBWAITER_SETTLE_SECS", 30, least=0)
         self.grace = 4 * self.settle
         self.confirm = self.poll_min / 2  # How long a failure that may be undone must stand.
@@ -6150,7 +6118,7 @@ def run_command(options: Any, settings: Settings) -> int:
         answer = failed_call(Failure(failure.kind, said))
     with tools.delivering([answer]):
         print_result(answer.result, options.json)
-    if call.cancelled and answer.receipt is None:
+    if call.cancelled and not answer.receipt:
         return INTERRUPTED
     return exit_status(options.command, answer.result)
 

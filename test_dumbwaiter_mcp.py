@@ -7097,7 +7097,7 @@ class SettingsTest(unittest.TestCase):
 
     def test_a_bad_value_is_named_and_not_quoted(self):
         for name, values in {
-            "DUMBWAITER_POLL_MIN_SECS": ["soon", "-1", "nan", "inf", "0.0", "99"],
+            "DUMBWAITER_POLL_MIN_SECS": ["soon", "-1", "nan", "inf", "0.0"],
             "DUMBWAITER_SETTLE_SECS": ["-3"],
             "DUMBWAITER_ENGINE": ["maybe"],
             "GITHUB_API_URL": [
@@ -8246,7 +8246,7 @@ class FaultsTest(Story):
 
         for response, limit in [
             (reply(200, lambda: itertools.repeat(b" " * 65536, 9000)), "16 MiB"),
-            (reply(200, b"", Content_Length=1 << 40), "16 MiB"),
+            (reply(200, b" ", Content_Length=1 << 40), "16 MiB"),
             (endless, "100 pages"),
         ]:
             fault = self.fake.fail("(issues/42|x)/comments", response)
