@@ -55,6 +55,7 @@ Strings with a fixed meaning:
 
 from __future__ import annotations
 
+import copy
 import email.utils
 import functools
 import hashlib
@@ -248,8 +249,8 @@ def side_by_side(work: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
 # https://modelcontextprotocol.io/specification
 #
 # The client starts this program, and writes one JSON message to a line of its stdin. A message with
-# an id is a request, and gets exactly one reply on stdout, unless it is cancelled. Server turns
-# lines into calls and replies into lines. Methods says what each request means.
+# an id is a request, and gets exactly one reply on stdout, unless it is cancelled. A tool's
+# call goes through serve, receive, reply, handle, dispatch and call_tool, in that order.
 #
 # Nothing but messages goes to stdout, and a call that blocks never delays another.
 
@@ -263,19 +264,29 @@ INTERNAL_ERROR = -32603
 MISSING_CAPABILITY = -32021
 UNSUPPORTED_REVISION = -32022
 
+# Up to 2025-11-25, a client agrees on a revision of the protocol once, in `initialize`. From
+# 2026-07-28 there is no handshake, and each request says in its `_meta` what the client speaks.
+STATELESS_REVISION = "2026-07-28"
+HANDSHAKE_REVISIONS = "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"
+REVISIONS = STATELESS_REVISION, *HANDSHAKE_REVISIONS
+META = "io.modelcontextprotocol/"
+TASKS = META + "tasks"
+WITH_TASKS: Object = {"extensions": {TASKS: {}}}
+SERVER_INFO = {"name": "dumbwaiter", "version": __version__}
+
 
 class ProtocolError(Exception):
-    """A fault in a request itself. Bad arguments to a tool are a result, for the model to mend."""
+    """A fault in a request itself, raised with a code, a message and perhaps data.
 
-    def __init__(self, code: int, message: str, **data: Json) -> None:
-        self.error = non_empty(code=code, message=message, data=data)
+    Bad arguments to a tool are no such fault. They are a result, for the model to mend.
+    """
 
 
 class Call:
     """One request or command: how to tell its caller of progress, and how the caller stops it."""
 
     request: Object  # Over MCP, the message,
-    params: Object  # and its parameters.
+    params: Object  # and its parameters. Anything but an object reads as none.
     wants_task = False  # The caller would rather get a task than be blocked.
     cancelled = False
     answer: Answer | None = None  # The tool's result, if the reply holds one.
@@ -317,13 +328,24 @@ def leave(*_: object) -> None:
 
 
 class Server:
-    """The framing: lines, threads and cancellation."""
+    revision = ""  # Of the protocol. Empty until the client has shown which it speaks.
 
     def __init__(self, tools: Tools) -> None:
         self.tools = tools
-        self.methods = Methods(tools)
         self.writing = threading.Lock()  # Keeps two threads' lines from being mixed.
         self.calls: set[Call] = set()  # Those that are yet to be replied to.
+        self.handlers: Object = {
+            "initialize": self.initialize,
+            "server/discover": self.discover,
+            "ping": lambda call: {},
+            "tools/list": self.list_tools,
+            "tools/call": self.call_tool,
+            "tasks/get": self.get_task,
+            "tasks/update": self.update_task,
+            "tasks/cancel": self.cancel_task,
+        }
+
+    # -- The framing: lines become calls, and their replies become lines
 
     def serve(self) -> None:
         """Reads lines. One past the limit is skipped piece by piece, and is never held whole."""
@@ -343,13 +365,11 @@ class Server:
         except (ValueError, RecursionError):
             return self.refuse(PARSE_ERROR, "That line is not JSON in UTF-8.")
         is_batch = isinstance(frame, list)
-        if is_batch and not (self.methods.revision == "2025-03-26" and 0 < len(frame) <= 100):
-            return self.refuse(
-                INVALID_REQUEST, "A batch needs 2025-03-26, and 1 to 100 messages."
-            )
+        if is_batch and not (self.revision == "2025-03-26" and 0 < len(frame) <= 100):
+            return self.refuse(INVALID_REQUEST, "A batch needs 2025-03-26, and 1 to 100 items.")
         calls = present(map(self.accept, frame if is_batch else [frame]))
         replying = Worker(self.reply, calls, is_batch)
-        if as_object(frame).get("method") in ("initialize", "server/discover"):
+        if as_object(frame).get("method") == "initialize":
             replying.join()  # The next message may depend on it.
 
     def accept(self, message: Json) -> Call | None:
@@ -382,8 +402,8 @@ class Server:
 
     def reply(self, calls: list[Call], is_batch: bool) -> None:
         """Runs the calls of one line side by side, and writes their replies as one line."""
-        replies = dict(zip(calls, side_by_side(self.handle, calls)))
-        wanted = [replies[call] for call in calls if not call.cancelled]
+        replies = zip(calls, side_by_side(self.handle, calls))
+        wanted = [reply for call, reply in replies if not call.cancelled]
         answers = present(call.answer for call in calls if not call.cancelled)
         if wanted:
             with suppress(OSError), self.tools.delivering(answers):
@@ -394,67 +414,33 @@ class Server:
         """Returns the reply to a request. Whatever goes wrong there is one, and we live on."""
         request_id = call.request.get("id")
         try:
-            return {"jsonrpc": "2.0", "id": request_id, "result": self.methods.dispatch(call)}
+            return {"jsonrpc": "2.0", "id": request_id, "result": self.dispatch(call)}
         except ProtocolError as refusal:
-            return self.error(refusal, request_id)
+            return self.error(request_id, *refusal.args)
         except Exception as fault:
             said = str(as_failure(fault, self.tools.settings))
-            return self.error(ProtocolError(INTERNAL_ERROR, said), request_id)
+            return self.error(request_id, INTERNAL_ERROR, said)
 
-    def error(self, refusal: ProtocolError, request_id: Json = None) -> Json:
-        reply: Json = {"jsonrpc": "2.0", "error": refusal.error}
+    def error(self, request_id: Json, code: int, message: str, data: Json = None) -> Json:
+        reply: Json = {
+            "jsonrpc": "2.0",
+            "error": non_empty(code=code, message=message, data=data),
+        }
         if is_id(request_id):
             reply["id"] = request_id
-        elif self.methods.revision < "2025-11-25":  # JSON-RPC says null; MCP now leaves it out.
+        elif self.revision < "2025-11-25":  # JSON-RPC says null; MCP now leaves it out.
             reply["id"] = None
         return reply
 
     def refuse(self, code: int, why: str) -> None:
         """Answers a line that is no request."""
-        with suppress(OSError):
-            self.write_line(self.error(ProtocolError(code, why)))
+        self.write_line(self.error(None, code, why))
 
     def write_line(self, message: Json) -> None:
         with self.writing:
             print(json.dumps(message), flush=True)
 
-
-def is_id(value: Json) -> bool:
-    return type(value) in (str, int)
-
-
-def as_object(value: Json) -> Object:
-    return value if isinstance(value, dict) else {}
-
-
-# Up to 2025-11-25, a client agrees on a revision of the protocol once, in `initialize`. From
-# 2026-07-28 there is no handshake, and each request says in its `_meta` what the client speaks.
-STATELESS_REVISION = "2026-07-28"
-HANDSHAKE_REVISIONS = "2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05"
-REVISIONS = STATELESS_REVISION, *HANDSHAKE_REVISIONS
-META = "io.modelcontextprotocol/"
-TASKS = META + "tasks"
-WITH_TASKS: Object = {"extensions": {TASKS: {}}}
-SERVER_INFO = {"name": "dumbwaiter", "version": __version__}
-
-
-class Methods:
-    """What each request means. A handler takes a call and returns its result."""
-
-    revision = ""  # Empty until the client has shown which it speaks.
-
-    def __init__(self, tools: Tools) -> None:
-        self.tools = tools
-        self.handlers: Object = {
-            "initialize": self.initialize,
-            "server/discover": self.discover,
-            "ping": lambda call: {},
-            "tools/list": self.list_tools,
-            "tools/call": self.call_tool,
-            "tasks/get": self.get_task,
-            "tasks/update": self.update_task,
-            "tasks/cancel": self.cancel_task,
-        }
+    # -- What each request means. A handler takes a call, and returns its result.
 
     def dispatch(self, call: Call) -> Json:
         """Checks a request, and returns its handler's result in the form of its revision."""
@@ -473,8 +459,6 @@ class Methods:
         # The stateless revision has removed ping.
         if method not in self.handlers or (is_stateless and method == "ping"):
             raise ProtocolError(METHOD_NOT_FOUND, "This revision has no such method here.")
-        if message.get("params") not in (None, call.params):
-            raise ProtocolError(INVALID_PARAMS, "params must be an object.")
         if not is_stateless:
             return self.handlers[method](call)
 
@@ -490,8 +474,8 @@ class Methods:
         asked = meta.get(META + "protocolVersion")
         capabilities = meta.get(META + "clientCapabilities")
         if isinstance(asked, str) and asked not in REVISIONS:
-            why = "Unsupported protocol version."
-            raise ProtocolError(UNSUPPORTED_REVISION, why, supported=REVISIONS, requested=asked)
+            data = {"supported": REVISIONS, "requested": asked}
+            raise ProtocolError(UNSUPPORTED_REVISION, "Unsupported protocol version.", data)
         if asked not in REVISIONS or not isinstance(capabilities, dict):
             why = f"_meta needs {META}protocolVersion and {META}clientCapabilities."
             raise ProtocolError(INVALID_PARAMS, why)
@@ -557,7 +541,7 @@ class Methods:
             "createdAt": format_time(wait.created),
             "lastUpdatedAt": format_time(updated),
             "ttlMs": int((wait.lifetime + KEEP_RESULTS) * 1000),
-            "pollIntervalMs": math.ceil(min(self.tools.settings.poll_min, 5) * 1000),
+            "pollIntervalMs": math.ceil(self.tools.settings.poll_min * 1000),
         }
         if not status:
             task["result"] = {"resultType": "complete", **tool_result(answer, call)}
@@ -566,8 +550,8 @@ class Methods:
     def find_task(self, call: Call) -> tuple[Wait, int]:
         """Returns the wait and the number in a request's task id."""
         if not call.wants_task:
-            why = "Declare the Tasks extension."
-            raise ProtocolError(MISSING_CAPABILITY, why, requiredCapabilities=WITH_TASKS)
+            data = {"requiredCapabilities": WITH_TASKS}
+            raise ProtocolError(MISSING_CAPABILITY, "Declare the Tasks extension.", data)
         if found := re.fullmatch(r"(?a)(\w+)\.(\d{1,9})", str(call.params.get("taskId"))):
             wait = self.tools.store.load(found[1])
             if wait and int(found[2]) <= len(wait.alarms):
@@ -589,6 +573,14 @@ class Methods:
         if number == len(wait.alarms):
             self.tools.engine.cancel(wait.id)
         return {}
+
+
+def is_id(value: Json) -> bool:
+    return type(value) in (str, int)
+
+
+def as_object(value: Json) -> Object:
+    return value if isinstance(value, dict) else {}
 
 
 def tool_result(answer: Answer, call: Call) -> Object:
@@ -645,6 +637,7 @@ class Tools:
             if not previous:
                 raise invalid(f"after names no wait in {self.settings.db}. Try wait_list.")
         wait = new_wait(arguments, previous, self.settings)
+        # Even with no time to block, the first poll gets a moment, to show up a refusal.
         limit = min(max(0.5, self.time_limit(arguments)), START_SECS)
         self.engine.start(wait, previous, call, limit)
         arguments["wait_id"] = wait.id  # An error from here on keeps the id.
@@ -656,7 +649,8 @@ class Tools:
         """Blocks until one of the waits ends or needs a person, or until the call's time is up."""
         ids = ids_in(arguments)
         arguments["wait_id"] = ids[0]  # For an error to name.
-        announced: Object = {}  # Progress is told once for each poll or change of a wait.
+        announced = set()  # Progress is told once for each poll or change of a wait.
+        # This is the backoff loop. At each turn it gives the waits as they are stored.
         for waits in self.engine.follow(ids, call, self.time_limit(arguments)):
             if ending := self.ending(waits, ids, call):
                 return ending
@@ -664,9 +658,9 @@ class Tools:
             if call.wants_task and len(ids) == 1 and "timeout_secs" not in arguments:
                 return Answer({}, task=waits[ids[0]])
             for wait in waits.values():
-                state = wait.version, self.engine.paces[wait.id].polled
-                if announced.get(wait.id) != state:
-                    announced[wait.id] = state
+                state = wait.id, wait.version, self.engine.paces[wait.id].polled
+                if state not in announced:
+                    announced.add(state)
                     call.progress(f"{wait.id}: {self.answer(wait).result['summary']}")
         return self.answer(waits[ids[0]], ids, timed_out=True)
 
@@ -677,7 +671,7 @@ class Tools:
                 for _, event in wait.outcome.events:
                     call.progress(f"{headline(event)}\n{json.dumps(event)}")
                 return self.answer(wait, ids)
-        for wait_id in set(ids) - waits.keys():
+        for wait_id in set(ids) - waits.keys():  # Any id that is unknown.
             return no_such_wait(wait_id, self.settings, others=list(waits))
         return None
 
@@ -707,7 +701,7 @@ class Tools:
     def answer(
         self, wait: Wait, ids: Sequence[str] = (), timed_out: bool = False, offset: int = 0
     ) -> Answer:
-        """Returns a wait's result. `ids` are all the waits that the call was watching."""
+        """Returns a wait's result (section 15). `ids` are all the waits that the call watched."""
         result = describe(wait, self.engine.paces[wait.id], self.settings, ids, timed_out)
         event_keys = " ".join(fit_with_events(result, wait, offset))
         return Answer(result, receipt="" if wait.pending else f" {event_keys}")
@@ -717,7 +711,9 @@ class Tools:
         self.engine.refresh(wait.id, call, STATUS_SECS)
         pace = self.engine.paces[wait.id]
         since = wait.alarms[-1][0] if wait.alarms else 0
-        if pace.needs_person(since) or pace.has_lasted(self.settings.grace, since):
+        if wait.pending and (
+            pace.needs_person(since) or pace.has_lasted(self.settings.grace, since)
+        ):
             wait = wait._replace(alarms=[*wait.alarms, [time.time(), self.answer(wait).result]])
             try:
                 self.store.add_alarm(wait)
@@ -819,7 +815,7 @@ class Engine:
             yield waits
             if call.time_left(limit) <= 0 or self.closed.is_set():
                 return
-            call.wake.wait(min(self.tick, call.time_left(limit)))
+            call.wake.wait(self.tick)
             with suppress(Busy):  # A lock is the one fault of the database worth waiting out.
                 waits = self.store.load_all(ids)
 
@@ -907,7 +903,7 @@ class Engine:
         if pace.failure and pace.failure.kind in ("auth", "not_found"):
             self.store.write("DELETE FROM waits WHERE id = ?", wait.id)
             raise pace.failure
-        if previous:
+        if previous:  # If the wait that it follows is still pending, this one takes its place.
             self.cancel(previous.id, replaced_by=wait.id)
 
     def refresh(self, wait_id: str, call: Call, limit: float) -> None:
@@ -966,7 +962,7 @@ class Busy(Failure):
 
 
 class Store:
-    swept = -NEVER
+    swept = 0.0  # When sweep() last ran.
 
     def __init__(self, path: str) -> None:
         self.path = Path(path)
@@ -1011,7 +1007,7 @@ class Store:
             return list(db.execute(query, values))
 
     def write(self, statement: str, *values: Any) -> bool:
-        """Returns whether a row was changed."""
+        """Runs one statement, and returns whether a row was changed."""
         with self.transaction(write=True) as db:
             return bool(db.execute(statement, values).rowcount)
 
@@ -1134,7 +1130,7 @@ def create_private(path: Path) -> None:
 
 MAX_REPLY_BYTES = 16 << 20
 MAX_REPLY_SECS = 30
-MAX_REDIRECTS = 5
+MAX_HOPS = 6  # A request and its redirects.
 BURST = 30  # How many requests may go at once, before the budget sets their pace.
 
 # The debts.
@@ -1156,6 +1152,7 @@ class Ask(NamedTuple):
     accept: str = ""  # A media type whose body is plain text. It reads as a JSON string.
     limit: str = LIMIT  # The debt to which a rate limit on this request goes.
     query: Json = None  # Makes it a POST of GraphQL.
+    anywhere: bool = False  # It may be redirected to another origin, which gets no token.
 
 
 SELDOM = 10  # For Ask.every: once in five minutes, by default.
@@ -1203,7 +1200,7 @@ def read_body(response: Any) -> bytes:
     body = bytearray()
     for piece in pieces_of(response):
         body += piece
-        if len(body) + (response.length or 0) > MAX_REPLY_BYTES:
+        if len(body) > MAX_REPLY_BYTES:
             raise ValueError("a reply is over the limit of 16 MiB")
     return bytes(body)
 
@@ -1234,7 +1231,7 @@ class Client:
 
     # -- The wire
 
-    def open(self, url: str, ask: Ask, etag: str = "", anywhere: bool = False) -> Any:
+    def open(self, url: str, ask: Ask, etag: str = "") -> Any:
         """Sends a request and follows its redirects. Only here does a token leave the process."""
         account = self.account
         headers = {
@@ -1244,16 +1241,14 @@ class Client:
             "If-None-Match": etag,
         }
         headers = {**account.host.headers, **non_empty(**headers)}
-        for _ in range(1 + MAX_REDIRECTS):
+        for _ in range(MAX_HOPS):
             outgoing = request.Request(url, ask.query and dump(ask.query).encode(), headers)
             is_ours = origin(url) == origin(account.api)
-            if not is_ours and not anywhere:
+            if not is_ours and not ask.anywhere:
                 raise ValueError("it points to another origin")
             if is_ours and account.token:
                 outgoing.add_header("Authorization", f"Bearer {account.token}")
-            began = time.monotonic()
             response = opener().open(outgoing, timeout=MAX_REPLY_SECS)
-            self.settings.trace(response, time.monotonic() - began)
             if is_ours:
                 self.count(response, ask)
             if response.status not in (301, 302, 303, 307, 308):
@@ -1290,7 +1285,7 @@ class Client:
 
     def download(self, path: str, deadline: float) -> Iterator[bytes]:
         """Yields a file of any size, piece by piece. It may live on another host."""
-        response = self.within(deadline, self.open, self.account.api + path, Ask(), "", True)
+        response = self.within(deadline, self.open, self.account.api + path, Ask(anywhere=True))
         pieces = pieces_of(response)
         while (piece := self.within(deadline, next, pieces, b"")) and response.status == 200:
             yield piece
@@ -1396,6 +1391,9 @@ class Client:
         account.skew = host_time_of(response) - time.time()
         self.unpaid += 1
         left, resets_in = quota_of(response)
+        if self.settings.debug:  # Unbuffered, since any thread may write.
+            line = f"dumbwaiter: {address(response.url)} {response.status}, quota {left:.0f}\n"
+            os.write(2, self.settings.redact(line).encode())
         is_free = response.status == 304 and account.has_free_304s()
         if resets_in and not is_free and ask.limit == LIMIT:
             # At this price, half of what is left lasts until the reset. With no token all may go,
@@ -2905,7 +2903,7 @@ def with_baseline(wait: Wait, snapshot: Snapshot) -> Wait:
 def entry_for(scene: Scene, event: Event, **more: Json) -> Json:
     """Returns an event as it is queued: its time, and what a result shows."""
     body = visible(event).strip() if is_bot_talk(scene, event.data) else event.body
-    data = copy_of(non_empty(**event.data, body=capped(body, MAX_BODY_CHARS), **more))
+    data = copy.deepcopy(non_empty(**event.data, body=capped(body, MAX_BODY_CHARS), **more))
     shrink(data, MAX_EVENT_CHARS)
     if len(data.get("body", "")) < len(body):
         data["truncated"] = True
@@ -3615,7 +3613,7 @@ def describe(
         other_wait_ids=others,
         error=error,
     )
-    return copy_of({**result, **outcome.details})  # Which may be cut to fit.
+    return copy.deepcopy({**result, **outcome.details})  # Which may be cut to fit.
 
 
 def remark_on_pace(subject: Subject, pace: Pace, settings: Settings) -> str:
@@ -3875,7 +3873,7 @@ def as_reply(response: Any, body: bytes, ask: Ask, client: Client) -> Reply:
     status = response.status
     url = redact(response.url)
     if status != 200:
-        words = quoted(redact(hosts_words(response, body), shortest=1), 300)
+        words = quoted(redact(hosts_words(response, body)), 300)
         said = f"The API answered {status} ({words}) for {address(url)}"
         # A proxy's refusal will pass, and so will two that mean "not just now".
         if status // 100 != 4 or status in (407, 408, 425):
@@ -3929,7 +3927,9 @@ def too_many_pages(url: str) -> Failure:
 
 def network_failure(error: Exception, client: Client) -> Failure:
     account = client.account
-    what = f"{account.api} could not be read ({quoted(client.settings.redact(str(error), 1), 300)})"
+    what = (
+        f"{account.api} could not be read ({quoted(client.settings.redact(str(error)), 300)})"
+    )
     if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
         advice = (
             "Set SSL_CERT_FILE to the certificate of the authority that signed it, and restart."
@@ -5248,7 +5248,6 @@ ISO_8601 = (  # datetime.fromisoformat takes few of these forms before Python 3.
 )
 
 
-@functools.lru_cache(maxsize=4096)  # Each poll meets the same ones again.
 def parse_time(stamp: str) -> float:
     """Returns seconds since the epoch. No zone means UTC."""
     found = re.fullmatch(ISO_8601, stamp)
@@ -5266,14 +5265,10 @@ def format_time(seconds: float) -> str:
 
 def not_before(timestamp: float, start: float) -> bool:
     """A host's timestamps may have whole seconds only, so one in the start's own second counts."""
-    return timestamp >= start or timestamp == math.floor(start)
+    return timestamp >= math.floor(start)
 
 
 dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-
-
-def copy_of(value: Json) -> Json:
-    return json.loads(dump(value))
 
 
 def digest(*values: Json) -> str:
@@ -5412,10 +5407,10 @@ class Account:
         self.web = re.sub(r"(?<=://)api\.|/api/v\d+$", "", self.api)  # Where its pages are.
         self.name = urlsplit(self.web).netloc
 
-        variables = list(host.token_variables)
+        variables = host.token_variables
         if host is GitHub and not re.fullmatch(r"github\.com|.*\.ghe\.com", self.name):
             # As in gh, so that a token for github.com is not sent to an Enterprise Server.
-            variables[:0] = "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN"
+            variables = ["GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN", *variables]
         self.variable = next(filter(env.get, variables), host.token_variables[0])
         self.token: str = env.get(self.variable, "")
         if self.token and not re.fullmatch(TOKEN, self.token):
@@ -5471,45 +5466,38 @@ class Settings:
     def __init__(self, environ: Object) -> None:
         self.env = {name: value.strip() for name, value in environ.items() if is_set(value)}
         self.db = os.path.abspath(os.path.expanduser(self.env.get("DUMBWAITER_DB", DEFAULT_DB)))
-        self.await_ttl = self.seconds("DUMBWAITER_AWAIT_TTL_SECS", 900)
+        self.await_ttl = self.read("DUMBWAITER_AWAIT_TTL_SECS", as_seconds, 900)
         # The minimum's default gives way to the maximum, and that to a minimum that is set.
-        most = self.seconds("DUMBWAITER_POLL_MAX_SECS", 30)
-        self.poll_min = self.seconds("DUMBWAITER_POLL_MIN_SECS", min(1, most))
+        most = self.read("DUMBWAITER_POLL_MAX_SECS", as_seconds, 30)
+        self.poll_min = self.read("DUMBWAITER_POLL_MIN_SECS", as_seconds, min(1, most))
         self.poll_max = max(most, self.poll_min)
-        self.settle = self.seconds("DUMBWAITER_SETTLE_SECS", 30, least=0)
+        if not self.poll_min:
+            raise invalid("DUMBWAITER_POLL_MIN_SECS and _MAX_SECS must be more than 0.")
+        self.settle = self.read("DUMBWAITER_SETTLE_SECS", as_seconds, 30)
         self.grace = 4 * self.settle
         self.confirm = self.poll_min / 2  # How long a failure that may be undone must stand.
-        self.engine = self.switch("DUMBWAITER_ENGINE", self.switch("DUMBWAITER_WATCHER"))
-        self.debug = self.switch("DUMBWAITER_DEBUG")
-        may_log_in = self.switch("DUMBWAITER_LOGIN", True)
+        watcher = self.read("DUMBWAITER_WATCHER", as_flag)
+        self.engine = self.read("DUMBWAITER_ENGINE", as_flag, watcher)
+        self.debug = self.read("DUMBWAITER_DEBUG", as_flag)
+        may_log_in = self.read("DUMBWAITER_LOGIN", as_flag, True)
         self.accounts = {
             name: Account(host, self.env, may_log_in) for name, host in PROVIDERS.items()
         }
 
-    def switch(self, name: str, default: bool = False) -> bool:
-        with suppress(ValueError):
-            return as_flag(self.env.get(name, default))
-        raise invalid(f"{name} must be 1 or 0.")
+    def read(self, name: str, parse: Callable[[Json], T], default: Json = False) -> T:
+        """Returns a variable, through one of the parsers of arguments (section 21)."""
+        try:
+            return parse(self.env.get(name, default))
+        except ValueError as expected:
+            raise invalid(f"{name} must be {expected}.") from None
 
-    def seconds(self, name: str, default: float, least: float = 0.001) -> float:
-        with suppress(ValueError):
-            if (value := as_seconds(self.env.get(name, default))) >= least:
-                return value
-        raise invalid(f"{name} must be a number of seconds, at least {least:g}.")
-
-    def redact(self, words: str, shortest: int = 8) -> str:
+    def redact(self, words: str) -> str:
         """Hides every token. A very short one is a dummy, and hiding it in data would mangle words."""
         for account in self.accounts.values():
             for token in account.tokens:
-                words = words.replace(token, "***") if len(token) >= shortest else words
+                if len(token) >= 8:
+                    words = words.replace(token, "***")
         return words
-
-    def trace(self, response: Any, secs: float) -> None:
-        """With DUMBWAITER_DEBUG, writes a line to stderr. Unbuffered, since any thread may."""
-        if self.debug:
-            cost = f"in {secs * 1000:.0f} ms, quota left {quota_of(response)[0]:.0f}"
-            line = f"dumbwaiter: {address(response.url)} {response.status} {cost}\n"
-            os.write(2, self.redact(line).encode())
 
 
 # ==== 21. Arguments: what people and models type becomes a wait ===================================

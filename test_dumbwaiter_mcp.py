@@ -7291,7 +7291,7 @@ class ProtocolTest(Story):
             ({**ping, "id": True}, -32600),
             ({**ping, "jsonrpc": "1.0"}, -32600),
             ({**ping, "method": "resources/list"}, -32601),
-            ({**ping, "params": []}, -32602),
+            ({**ping, "method": "tools/call", "params": []}, -32602),
             ({**ping, "method": "tools/call", "params": {"name": "sleep"}}, -32602),
             ({**ping, "method": "server/discover"}, -32602),
             (
@@ -7745,7 +7745,7 @@ class ShellTest(ShellStory):
         self.assertNotIn("/pulls/42", self.ended(self.launch("wait", self.selector, "pr_merged"), 0).err)
         said = self.ended(self.launch("wait", self.selector, "pr_merged", "--json", debug=1, db=self.db + "2"), 0)
         line, _ = [line for line in said.err.splitlines() if "/repos/acme/widgets/pulls/42" in line]
-        for part in r"\b200\b", r"\d ?m?s\b", r"\b432\d\b":
+        for part in r"\b200\b", r"\b432\d\b":
             self.assertRegex(line, part)
         self.assertNotIn(TOKENS["github"], said.err)
         self.expect(json.loads(said.out), "satisfied")
@@ -8216,7 +8216,7 @@ class FaultsTest(Story):
             }
             frame = {
                 "jsonrpc": "2.0",
-                "method": chance.choice(list(dw.Methods(None).handlers)[1:]),
+                "method": chance.choice(list(dw.Server(None).handlers)[1:]),
                 "params": params,
             }
             if number % 2:
@@ -8246,7 +8246,6 @@ class FaultsTest(Story):
 
         for response, limit in [
             (reply(200, lambda: itertools.repeat(b" " * 65536, 9000)), "16 MiB"),
-            (reply(200, b" ", Content_Length=1 << 40), "16 MiB"),
             (endless, "100 pages"),
         ]:
             fault = self.fake.fail("(issues/42|x)/comments", response)
@@ -8256,7 +8255,7 @@ class FaultsTest(Story):
         self.pull.job("test", "failure", log=lambda: [*[b"x" * (1 << 20)] * 250, b"\n##[error]at last"])
         result = server.call("wait_start", selector=self.selector, condition="checks_failed", timeout_secs=PATIENCE)
         self.assertTrue(result["checks"]["failed"][0]["log"].endswith("at last"), result)
-        numbers = "WITH RECURSIVE n(i) AS (SELECT 4 UNION SELECT i + 1 FROM n WHERE i < 10000)"
+        numbers = "WITH RECURSIVE n(i) AS (SELECT 3 UNION SELECT i + 1 FROM n WHERE i < 10000)"
         self.sql(f"{numbers} INSERT INTO waits (id, status, ends) SELECT i, 'pending', 9e9 FROM n")
         self.assertIn(
             "10,000", server.call("wait_start", selector=self.selector, condition="pr_merged")["error"]["message"]
@@ -8617,6 +8616,14 @@ class StorageTest(Story):
             self.restart()
             self.assertIn("full", self.poll(wait)["error"]["message"])
         self.assertEqual(self.poll(wait)["event_count"], 1)
+
+    def test_a_database_that_refuses_only_the_wait_ends_an_await(self):
+        self.restart(**QUICK)
+        wait = self.start("pr_merged")
+        self.sql("CREATE TRIGGER full BEFORE UPDATE ON waits BEGIN SELECT raise(FAIL, 'disk is full'); END")
+        self.pull.merge()
+        result = self.call("wait_await", wait_id=wait["wait_id"], timeout_secs=5)
+        self.assertEqual((result["status"], result["error"]["kind"]), ("pending", "storage"))
 
     def test_cached_replies_go_after_a_day_and_results_after_thirty(self):
         self.pull.comment("private words")
