@@ -162,7 +162,6 @@ class Ledger(NamedTuple):
     tags: Object = {}  # Stands for the reactions to each.
     queued: Object = {}  # Those yet to be delivered, as pairs of a time and an event.
     delivered: Strings = []
-    counted: int = 0  # How many of those that the filters hid have been counted in a result.
 
 
 class Clock(NamedTuple):
@@ -859,7 +858,7 @@ class Engine:
                 verdict = Verdict(wait, verdict.failure, ripens_in=0)
 
         # A final result brings the logs of its failed checks.
-        verdict = with_logs(verdict, provider.explain(verdict.wants_logs))
+        add_logs(verdict, provider.explain(verdict.wants_logs))
         # A poll that failed is no last poll: the machine may just have woken, with no network yet.
         if not verdict.failure or pace.has_lasted(self.settings.grace):
             verdict = expire_if_due(verdict, self.settings)
@@ -1448,6 +1447,7 @@ CANCELLED = "cancelled"
 SKIPPED = "skipped"  # Or neutral, or allowed to fail.
 RUNNING = "running"
 BLOCKED = "blocked"  # It will not end by itself.
+UNFINISHED = RUNNING, BLOCKED
 
 # What can set a run off. Each provider sorts its host's events into these.
 BY_PUSH = "push"
@@ -1520,9 +1520,8 @@ Runs = List[Run]
 class Required(NamedTuple):
     """What a base branch requires."""
 
-    checks: Sequence[
-        tuple[str, int]
-    ] = ()  # Names, each with the app that must report it, or 0.
+    # Names, each with the app that must report it, or 0.
+    checks: Sequence[tuple[str, int]] = ()
     workflows: Strings = []  # Paths.
     resolved_threads: bool = False
 
@@ -1571,9 +1570,7 @@ class Merging(NamedTuple):
     auto_merge: bool = False
     needs_approval: bool = False
     threads: Sequence[Thread] = ()
-    must_resolve: bool | None = (
-        False  # Whether open threads stop the merge. None if it is hidden.
-    )
+    must_resolve: bool | None = False  # Whether open threads stop the merge. None if hidden.
     ejected_for: str | None = None  # The host's reason, if the queue has put it out.
     queue_checks: Checks = []  # Of the commit that the queue tested.
 
@@ -1616,7 +1613,7 @@ class Snapshot(NamedTuple):
     tip: str = ""
     checks: CI = CI()
     reviews: Stances = []
-    events: Events = []
+    events: Events | None = None  # None tells a read that failed from an empty discussion.
     merging: Merging = Merging()
     me: str = ""
     failures: dict[str, Failure] = {}  # By the part that could not be read.
@@ -1686,7 +1683,7 @@ KINDS = {
     "events": Kind(EVENTS, NOT_AT_ALL),  # The ledger remembers these.
     "to_do": Kind(EVENTS, NOT_AT_ALL, "events"),  # Those that ask something of the author.
     "conflict": Kind(TIP),
-    "mergeable": Kind(CHECKS),
+    "mergeable": Kind(TIP),
     "turn": Kind(MERGING, topic="other"),  # Nobody but the author has the move.
     **STALL_KINDS,
     # These two end no wait. They only record what a result has shown.
@@ -1831,28 +1828,35 @@ class Scene:
         self.snapshot = snapshot
         self.settings = settings
         self.filters = wait.filters
+        self.memory = wait.memory
         self.subject = wait.subject
         self.head = snapshot.head
+        self.commit = self.head[:7]  # As a summary names it.
         self.ci = snapshot.checks
         self.merging = snapshot.merging
+        self.open_threads = [each.url for each in self.merging.threads if not each.is_resolved]
+        self.stances = group_by(snapshot.reviews, lambda stance: stance.state)
         pull = snapshot.pull
         self.open_pull = pull if pull and pull.state == "open" else None
+        self.mergeability = self.open_pull.mergeability if self.open_pull else ""
         self.conditions = [
             name
             for name in wait.conditions
             if parts_for([name], wait.filters).isdisjoint(snapshot.failures)
         ]
-        self.parts = parts_for(self.conditions)
+        self.parts = parts_for(self.conditions)  # A finder takes out what it cannot judge.
         self.awaited = {
             kind for name in self.conditions for kind in CONDITIONS[name].satisfied_by
+        }
+        self.hopeless = {
+            kind for name in self.conditions for kind in CONDITIONS[name].failed_by
         }
 
         # What the finders fill in.
         self.facts: dict[str, Fact] = {}  # By key.
-        self.undecided: Strings = []  # Kinds that this read can neither confirm nor deny.
         self.reported = set(wait.memory.reported)
         self.timers: Object = {}
-        self.ledger = wait.ledger
+        self.ledger = Ledger(*copy_of(wait.ledger))
         self.running: Checks = []
         self.blockers: Strings = []
         self.details: Object = {}  # For the result.
@@ -1885,7 +1889,7 @@ class Scene:
         """Returns what is left of this many seconds. A timer that a poll does not ask for stops."""
         key = f"{self.head} {name}"
         age = self.wait.clock.age
-        self.timers[key] = began = self.wait.memory.timers.get(key, age)
+        self.timers[key] = began = self.memory.timers.get(key, age)
         return float(began + secs - age)
 
     def time_after(self, moment: float, secs: float) -> float:
@@ -1895,9 +1899,7 @@ class Scene:
         long, so that a timestamp in the future strands nothing.
         """
         now = min(self.snapshot.at, self.snapshot.host_time)
-        return min(
-            moment + secs - now, self.timer(f"{self.wait.memory.revision} {moment}", secs)
-        )
+        return min(moment + secs - now, self.timer(f"{self.memory.revision} {moment}", secs))
 
 
 def judge(wait: Wait, snapshot: Snapshot, settings: Settings) -> Verdict:
@@ -1965,11 +1967,10 @@ def find_facts(scene: Scene) -> None:
     """Runs the finders, each of which may use what the ones before it have found."""
     find_state(scene)
     if TIP in scene.parts and (doubt := doubt_about_head(scene)):
-        scene.find("head_mismatch", doubt, ripens_in=scene.timer(doubt, scene.settings.grace))
-        scene.progress.append(doubt)
+        find_stall(scene, "head_mismatch", doubt)
         if CHECKS in scene.parts:
             scene.show(checks={"state": "pending"})
-            scene.blockers.append("checks_pending")
+            scene.blockers.append(PENDING)
         scene.parts -= {TIP, CHECKS, RUNS, MERGING}  # Nothing about the commit is judged.
     finders = {CHECKS: find_checks, RUNS: find_runs, EVENTS: find_events, REVIEWS: find_reviews}
     for part, find in finders.items():
@@ -1984,7 +1985,7 @@ def find_state(scene: Scene) -> None:
     head = scene.head
     snapshot = scene.snapshot
     scene.show(url=snapshot.url, head_sha=head, ref=scene.subject.ref)
-    before = scene.wait.memory.reported_head
+    before = scene.memory.reported_head
     if head not in ("", before):
         scene.find("moved", f"the head moved from {before[:7]} to {head[:7]}")
     pull = snapshot.pull
@@ -2017,12 +2018,10 @@ def doubt_about_head(scene: Scene) -> str:
 
 def deciding_facts(scene: Scene) -> Facts:
     """Returns the facts that end the wait now. The first gives the reason, if it fails."""
-    hopeless = {kind for name in scene.conditions for kind in CONDITIONS[name].failed_by}
-    if (
-        len(scene.wait.conditions) > 1
-    ):  # Who waits for "a failure or a review" sleeps through a pass.
-        hopeless.discard("green")
-    relevant = {"head_mismatch", *scene.awaited, *hopeless}
+    # Who waits for "a failure or a review" sleeps through a pass.
+    if len(scene.wait.conditions) > 1:
+        scene.hopeless.discard("green")
+    relevant = {"head_mismatch", *scene.awaited, *scene.hopeless}
     facts = scene.facts.values()
     waking = [fact for fact in facts if fact.wakes and fact.kind in relevant]
     ripe = [fact for fact in waking if not fact.ripens_in]
@@ -2049,21 +2048,17 @@ def remembered(scene: Scene) -> Memory:
 
     def stands(key: str) -> bool:
         kind = KINDS[kind_in(key)]
-        was_sought = kind.part in scene.parts and kind_in(key) not in scene.undecided
+        was_sought = kind.part in scene.parts
         return key in scene.facts or kind.remembered == FOR_THE_HEAD or not was_sought
 
-    memory = scene.wait.memory
     timers = scene.timers
-    if scene.snapshot.failures:  # What could not be read may still stand.
-        timers = {**memory.timers, **timers}
-    return memory._replace(reported=sorted(filter(stands, scene.reported)), timers=timers)
+    if scene.parts != parts_for(scene.wait.conditions):  # What was not judged may still stand.
+        timers = {**scene.memory.timers, **timers}
+    return scene.memory._replace(reported=sorted(filter(stands, scene.reported)), timers=timers)
 
 
 def pending_outcome(scene: Scene) -> Outcome:
-    known = (
-        scene.reported & scene.facts.keys()
-        and "what was already reported will not wake it again"
-    )
+    known = scene.reported & scene.facts.keys() and "what was already reported is no news"
     progress = joined("; ", *scene.progress, known, *scene.remarks)
     return Outcome(summary=awaiting(scene.wait, progress), details=scene.details)
 
@@ -2075,9 +2070,7 @@ def final_outcome(scene: Scene, deciding: Facts) -> Outcome:
     clauses = [fact.says for fact in deciding]
     for name in set(scene.wait.conditions).difference(scene.conditions):
         clauses.append(f"{name} could not be judged, as a request failed")
-    # Events stay queued until there is a receipt for them.
-    events = scene.events
-    scene.ledger = scene.ledger._replace(queued={**scene.ledger.queued, **events})
+    scene.ledger.queued.update(scene.events)  # They stay until there is a receipt for them.
     return Outcome(
         status="satisfied" if matched else "failed",
         summary=f"{name_of(scene.subject)}: {joined('; ', *clauses, *scene.remarks)}",
@@ -2090,9 +2083,7 @@ def final_outcome(scene: Scene, deciding: Facts) -> Outcome:
             for key, fact in scene.facts.items()
             if not fact.ripens_in and KINDS[fact.kind].remembered != NOT_AT_ALL
         ],
-        events=[
-            [key, events[key][1]] for key in sorted(events, key=lambda key: place(*events[key]))
-        ],
+        events=[[key, data] for key, (_, data) in sorted(scene.events.items(), key=place)],
         ended=scene.snapshot.at,
     )
 
@@ -2110,9 +2101,8 @@ def continuing(previous: Wait, wait: Wait) -> Wait:
     told = previous.outcome if previous.receipt else Outcome()
     memory = previous.memory
     reported = {*memory.reported, *told.facts}
-    if question(wait) != question(
-        previous
-    ):  # An answer to another is no reason to stay asleep.
+    # An answer to another question is no reason to stay asleep.
+    if question(wait) != question(previous):
         reported = {key for key in reported if kind_in(key) in ("red", "matrix", "log")}
     memory = memory._replace(
         reported=sorted(reported),
@@ -2120,24 +2110,21 @@ def continuing(previous: Wait, wait: Wait) -> Wait:
         revised_at=0,
         timers={},
     )
-    seen, tags, queued, delivered, counted = previous.ledger
+    seen, tags, queued, delivered = previous.ledger
     read = set(previous.receipt.split())
-    counted += told.details.get("filtered_count", 0)
     ledger = Ledger(
         seen,
         # Another `since` may reach reactions that were never listed.
         tags if since_of(wait) in (0, since_of(previous)) else {},
         queued={key: queued[key] for key in queued.keys() - read},
         delivered=sorted(read.union(delivered)),
-        counted=counted if wait.filters == previous.filters else 0,
     )
     return wait._replace(memory=memory, ledger=ledger)
 
 
 def question(wait: Wait) -> Json:
     """Returns something that is equal for waits that ask the same thing."""
-    filters = [wait.filters.get(key) or None for key in CHECK_FILTERS]
-    return set(wait.conditions), since_for_checks(wait), filters
+    return set(wait.conditions), since_for_checks(wait), *map(wait.filters.get, CHECK_FILTERS)
 
 
 def cut_short(wait: Wait, status: str, how: str, advice: str, reason: str = "") -> Wait:
@@ -2206,7 +2193,7 @@ def with_idle_blocked(checks: Checks, now: float) -> Checks:
 def as_it_will_end(run: Run, now: float) -> Run:
     """Marks what will not end by itself. What waits for a person is marked by its provider."""
     whole, *jobs = with_idle_blocked([run.check, *run.jobs], now)
-    if whole.state not in (RUNNING, BLOCKED):
+    if whole.state not in UNFINISHED:
         # A re-run can list a job twice: once as it ended, and once as queued for good.
         ended = names(having(jobs, PASSED, FAILED, CANCELLED, SKIPPED))
         jobs = [job for job in jobs if job.state != RUNNING or job.name not in ended]
@@ -2240,10 +2227,8 @@ FOLLOW_UP_SECS = 5 * MINUTE
 
 def is_anothers(run: Run, subject: Subject, pull: PullRequest | None) -> bool:
     """Whether another pull request or another branch set a run off."""
-    if (
-        run.trigger in (BY_SCAN, BY_HOST) or not run.branch
-    ):  # What these call a branch is no guide.
-        return False
+    if run.trigger in (BY_SCAN, BY_HOST) or not run.branch:
+        return False  # What these call a branch is no guide.
     if not pull:  # Hosts resolve heads/main as main.
         return re.sub("^(heads|tags)/", "", subject.ref) not in ("", run.branch)
     if run.trigger == BY_PUSH:  # The host itself counts a push of the commit to any branch.
@@ -2355,27 +2340,24 @@ def lane(run: Run) -> Json:
 
 def unreplaced(run: Run, runs: Runs) -> Iterator[Check]:
     """Yields those of a run's checks that no later run or attempt has replaced."""
-    rivals = [each for each in runs if lane(each) == lane(run)]
-    later = [each for each in rivals if each.order > run.order]
+    later = [each for each in runs if lane(each) == lane(run) and each.order > run.order]
     later = [each for each in later if each.role != SIDE or each.id == run.id]
     later_jobs = group_by(jobs_of(later), lambda job: job.name)
-    spoken = set(names(having(jobs_of(rivals), PASSED, FAILED, CANCELLED, RUNNING, BLOCKED)))
     for check in checks_of(run):
         again = wholes(later) if check.is_run else later_jobs[check.name]
-        if check.state == SKIPPED:  # It shows only where there is nothing else of its name.
-            if check.is_own or not (again or check.name in spoken):
-                yield check
-        elif not is_replaced(check, again):
+        if not is_replaced(check, again):
             # A run that is going may yet replace it.
-            is_in_doubt = check.state != PASSED and any(map(is_going, later))
+            is_in_doubt = check.state not in (PASSED, SKIPPED) and any(map(is_going, later))
             yield check._replace(state=RUNNING) if is_in_doubt else check
 
 
 def is_replaced(check: Check, again: Checks) -> bool:
-    """A skipped job replaces nothing. Nor does one that ended first, as it knew less.
+    """A skipped job replaces nothing that ran. Nor does one that ended first, as it knew less.
 
     What is running always counts: a quick twin of its run may have passed without testing anything.
     """
+    if check.state == SKIPPED:
+        return bool(again)
     attempts = [each for each in again if each.state != SKIPPED or each.is_own]
     ended = 0 if check.state == BLOCKED else check.ended
     return check.state != RUNNING and any(each.ended >= ended for each in attempts)
@@ -2421,13 +2403,15 @@ class Count:
             self.counted += with_idle_blocked([check], snapshot.host_time)
         # Another's checks are kept apart, because a filter may name them and a note must tell.
         self.foreign = latest_word(foreign)
-        self.seen = self.counted + self.of_name(self.foreign)
+        self.seen = self.counted + [each for each in self.foreign if is_named(each, self.named)]
         self.checks = unique([*filter(self.wants, self.seen), *self.to_come()])
         self.missing = list(self.missing_names())
-
-    def of_name(self, checks: Checks) -> Checks:
-        """Returns those that the filter `checks` names."""
-        return [check for check in checks if is_named(check, self.named)]
+        # Those that are waited for. While one is missing, any job may lead to it. An ignored
+        # status, though, may never end.
+        leads = [
+            each for each in self.seen if each.workflow or not is_named(each, self.ignored)
+        ]
+        self.concerned = leads if self.missing else self.checks
 
     def wants(self, check: Check) -> bool:
         """Whether the filters let a check be judged."""
@@ -2450,9 +2434,8 @@ class Count:
         """
         for run in filter(is_going, self.runs) if self.is_by_name else ():
             kin = jobs_of(each for each in self.runs if each.workflow == run.workflow)
-            expected = set(names(filter(self.wants, having(kin, PASSED)))).difference(
-                names(run.jobs)
-            )
+            passed = filter(self.wants, having(kin, PASSED))
+            expected = set(names(passed)).difference(names(run.jobs))
             is_shown = any(map(self.wants, having(run.jobs, RUNNING)))
             if (self.has_wildcard or expected) and not is_shown:
                 yield run.check._replace(state=RUNNING, role=run.role)
@@ -2469,17 +2452,7 @@ class Count:
                 yield name
         for path in self.required.workflows:
             if not self.named and not self.runs_of(path):
-                yield path.rpartition("/")[2]
-
-    def concerned(self) -> Checks:
-        """Returns the checks that are waited for.
-
-        While one is missing, any job may lead to it. An ignored status, though, may never end.
-        """
-        leads = [
-            each for each in self.seen if each.workflow or not is_named(each, self.ignored)
-        ]
-        return leads if self.missing else self.checks
+                yield Path(path).name
 
     def notes(self) -> Iterator[str]:
         """Yields what a reader should know that the verdict does not say."""
@@ -2488,11 +2461,12 @@ class Count:
             left_out = having(left_out, FAILED)
         if left_out:
             yield f"Left out, as something else set it off: {names_of(left_out)}."
-        named = self.of_name(self.seen)
-        if self.named and self.seen and not named:  # It may be a workflow's name, for a job's.
+        if not self.named:
+            return
+        if self.seen and not self.checks:  # It may be a workflow's name, for a job's.
             yield f"The filter names none of the checks so far: {names_of(self.seen)}."
         # A review bot may pass with the words that it has not reviewed anything.
-        for check in [each for each in having(named, PASSED) if each.summary][:3]:
+        for check in [each for each in having(self.checks, PASSED) if each.summary][:3]:
             yield f"{quoted(check.name)} says {quoted(check.summary, 200)}."
 
 
@@ -2507,7 +2481,7 @@ PENDING = "checks_pending"  # The blocker while there is no such fact, or it is 
 def find_checks(scene: Scene) -> None:
     count = Count(scene.snapshot, scene.subject, scene.filters)
     checks = count.checks
-    scene.running += having(count.concerned(), RUNNING)
+    scene.running += having(count.concerned, RUNNING)
     settles_in = time_to_settle(scene, count)  # At every poll, to keep its timer going.
     # Some apps update a check in place, so that one id can fail twice.
     for check in count.counted:
@@ -2515,21 +2489,22 @@ def find_checks(scene: Scene) -> None:
             scene.reported.discard(scene.key("red", check.id))
 
     since = since_for_checks(scene.wait)
-    has_begun = not since or not_before(latest_start([*count.seen, *wholes(count.runs)]), since)
+    has_begun = not_before(latest_start([*count.seen, *wholes(count.runs)]), since)
     failures = real_failures(checks, scene.running) if has_begun else []
-    failed = find_failures(scene, checks, failures)
+    failed = find_failures(scene, failures)
     show_checks(scene, count, failed)
     if failed:
         scene.blockers.append("checks_failed")
-    if scene.running or len(failed) < len(failures):
+    if scene.running:
         blocker = PENDING
     elif failed:
-        blocker = find_done(scene, checks, failed, settles_in)
+        find_done(scene, failed, settles_in)
+        blocker = "checks_blocked" if having(checks, BLOCKED) else ""
     elif has_begun:
         blocker = find_green_or_stall(scene, count, settles_in)
     else:
         blocker = find_stall(
-            scene, "no_checks", f"no check has begun since {format_time(since)}", checks
+            scene, "no_checks", f"no check has begun since {format_time(since)}"
         )
     scene.blockers += present([blocker])
     state = {"": "success", "no_checks": "none"}.get(blocker, "pending")
@@ -2559,13 +2534,11 @@ def show_checks(scene: Scene, count: Count, failed: Checks) -> None:
         ", ",
         f"{tally(checks)} checks passed" if checks else "no checks have reported",
         failed and f"{names_of(failed)} failed",
-        scene.running and f"{some_of(unfinished)} to come",
+        scene.running and f"{names_of(scene.running)} to come",
     )
     scene.progress.append(progress)
     if "workflow" in scene.filters and RUNS not in scene.parts:
-        scene.remarks.append(
-            "the workflow filter was not used, as it is for workflow_completed"
-        )
+        scene.remarks.append("the workflow filter was not used: it is for workflow_completed")
 
 
 def tally(checks: Checks) -> str:
@@ -2583,7 +2556,7 @@ def real_failures(checks: Checks, running: Sequence[Check] = ()) -> Checks:
     return failed if running else failed + cancelled
 
 
-def find_failures(scene: Scene, checks: Checks, failures: Checks) -> Checks:
+def find_failures(scene: Scene, failures: Checks) -> Checks:
     """Finds the red facts, and returns the failures that are ripe, in the order to be shown."""
 
     def ripens_in(check: Check) -> float:
@@ -2593,27 +2566,27 @@ def find_failures(scene: Scene, checks: Checks, failures: Checks) -> Checks:
         is_unsure = may_pass and scene.is_new("red", check.id)
         return scene.timer(check.id, scene.settings.confirm) if is_unsure else 0
 
-    unripe = [check for check in failures if ripens_in(check) > 0]
-    failed = in_telling_order(scene, [check for check in failures if check not in unripe])
-    says = f"{names_of(failed)} failed on {scene.head[:7]}"
+    # Until it is ripe, a failure counts as running.
+    scene.running += [check for check in failures if ripens_in(check) > 0]
+    failed = in_telling_order(scene, [each for each in failures if each not in scene.running])
+    says = f"{names_of(failed)} failed on {scene.commit}"
     # Once a leg of a matrix has been reported, the others wait for the last to end.
-    unfinished = present(map(matrix_of, having(checks, RUNNING) + unripe))
+    unfinished = set(map(job_of, scene.running))
     for check in failures:
-        matrix = matrix_of(check)
-        wakes = matrix not in unfinished or scene.is_new("matrix", matrix)
-        if scene.find("red", says, check.id, ripens_in(check), wakes) and matrix:
-            scene.find("matrix", says, matrix)
+        job = job_of(check)
+        wakes = job not in unfinished or scene.is_new("matrix", job)
+        if scene.find("red", says, check.id, ripens_in(check), wakes):
+            scene.find("matrix", says, job)
     return failed
 
 
-def find_done(scene: Scene, checks: Checks, failed: Checks, settles_in: float) -> str:
-    """Finds that the checks are red and over. Returns the other blocker, if there is one."""
+def find_done(scene: Scene, failed: Checks, settles_in: float) -> None:
+    """Finds that the checks are red and over."""
     # The failures are part of what these are about, so that a re-run which fails again is news.
     about = digest(sorted(check.id for check in failed))
-    says = f"the checks have finished, and {names_of(failed)} failed on {scene.head[:7]}"
+    says = f"the checks have finished, and {names_of(failed)} failed on {scene.commit}"
     scene.find("ended", says, about)
     scene.find("done", says, about, settles_in)
-    return "checks_blocked" if having(checks, BLOCKED) else ""
 
 
 def time_to_settle(scene: Scene, count: Count) -> float:
@@ -2625,7 +2598,7 @@ def time_to_settle(scene: Scene, count: Count) -> float:
     if scene.subject.run:
         return 0
     settings = scene.settings
-    revised_at = scene.wait.memory.revised_at
+    revised_at = scene.memory.revised_at
     is_pull = scene.subject.pr
     starts = [run.created for run in count.tests]
     # On a branch, another app's check may be from long ago, when the commit was on another.
@@ -2661,31 +2634,26 @@ def is_more_due(scene: Scene, count: Count) -> bool:
 def find_green_or_stall(scene: Scene, count: Count, settles_in: float) -> str:
     """With nothing running and nothing failed, finds which it is. Returns the blocker, if any."""
     checks = count.checks
-    head = scene.head[:7]
     has_passed = any(check.role != SIDE or count.is_by_name for check in having(checks, PASSED))
     # If all that was asked for by name has run, a conflict has held nothing back.
     is_whole = count.is_by_name and has_passed and not count.has_wildcard
     mergeability = "" if is_whole else mergeability_if_it_stops_ci(scene, count.tests)
-    causes = obstacles(count.concerned(), count.missing, mergeability)
+    causes = obstacles(count.concerned, count.missing, mergeability)
     rollup = scene.ci.rollup
     if has_passed and rollup != "SUCCESS" and not causes:
         if rollup in ("PENDING", "EXPECTED") and scene.timer("rollup", IDLE_SECS) > 0:
             return PENDING
-        causes = (
-            f"check runs need the permission Checks: read, and their overall state is {rollup}"
-        )
+        causes = f"check runs need the permission Checks: read; their overall state is {rollup}"
     if causes:
         return find_stall(
-            scene, "checks_blocked", f"CI is blocked: {causes}", count.concerned()
+            scene, "checks_blocked", f"CI is blocked: {causes}", len(count.concerned)
         )
     if not has_passed:
-        return find_stall(scene, "no_checks", f"nothing has tested {head}", checks)
+        return find_stall(scene, "no_checks", f"nothing has tested {scene.commit}")
 
-    if (
-        mergeability == "computing"
-    ):  # A conflict may yet turn out to be why the real CI is missing.
+    if mergeability == "computing":  # A conflict may yet prove why the real CI is missing.
         settles_in = max(settles_in, scene.timer("conflict", scene.settings.grace))
-    says = f"the checks are green on {head} ({tally(checks)} passed)"
+    says = f"the checks are green on {scene.commit} ({tally(checks)} passed)"
     if scene.find("green", says, ripens_in=settles_in):
         return ""
     scene.progress.append("making sure that no more are coming")
@@ -2694,32 +2662,28 @@ def find_green_or_stall(scene: Scene, count: Count, settles_in: float) -> str:
 
 def mergeability_if_it_stops_ci(scene: Scene, runs: Runs) -> str:
     """A conflict keeps a pull request's own workflows from starting. Empty if one did start."""
-    if not scene.open_pull or any(run.ran_despite_conflict for run in runs):
-        return ""
-    return scene.open_pull.mergeability
+    return "" if any(run.ran_despite_conflict for run in runs) else scene.mergeability
 
 
 def obstacles(checks: Checks, missing: Strings, mergeability: str) -> str:
     """Says what is known to keep CI from finishing."""
-    stuck = group_by(having(checks, BLOCKED), lambda check: check.obstacle)
     return joined(
         ", and ",
         missing and f"{some_of(missing)} has not reported",
-        *[f"{names_of(alike)} {obstacle}" for obstacle, alike in stuck.items()][:3],
+        *[f"{quoted(check.name)} {check.obstacle}" for check in having(checks, BLOCKED)[:3]],
         mergeability == "conflict" and "a merge conflict keeps workflows from running",
     )
 
 
-def find_stall(scene: Scene, kind: str, says: str, checks: Checks) -> str:
+def find_stall(scene: Scene, kind: str, says: str, jobs: int = 0) -> str:
     """Finds that nothing runs and there is no verdict. Returns the blocker.
 
     That is normal just after a push, so it must stand for the grace. Whatever ran between two polls
-    starts the grace again.
+    shows in the progress or in the number of jobs, and so starts the grace again.
     """
-    basis = digest(kind, sorted((check.name, check.state) for check in checks))
     scene.progress.append(says)
-    is_ripe = scene.find(kind, says, ripens_in=scene.timer(basis, scene.settings.grace))
-    return kind if is_ripe else PENDING
+    left = scene.timer(digest(scene.progress, jobs), scene.settings.grace)
+    return kind if scene.find(kind, says, ripens_in=left) else PENDING
 
 
 # -- Whole runs
@@ -2732,11 +2696,10 @@ def find_runs(scene: Scene) -> None:
         for run in scene.ci.runs
         if not is_anothers(run, scene.subject, scene.snapshot.pull)
     ]
-    runs = [
-        run for run in runs if run.event != "external"
-    ] or runs  # GitLab's outside statuses.
+    # GitLab gathers outside statuses in a pipeline, which will do only if there is no other.
+    runs = [run for run in runs if run.event != "external"] or runs
     awaited = [run for run in runs if is_awaited(run, scene.wait) and stands(run, runs)]
-    find_finished(scene, [run for run in awaited if run.check.state not in (RUNNING, BLOCKED)])
+    find_finished(scene, awaited)
 
     # One workflow may start another, so until an awaited one exists, any is worth waiting for.
     running = having(wholes(awaited or runs), RUNNING)
@@ -2746,14 +2709,14 @@ def find_runs(scene: Scene) -> None:
         scene.running += running
         scene.progress.append(f"{names_of(running)} running")
     elif causes:  # A run that the chain has reported must not hide that another is blocked.
-        find_stall(scene, "runs_blocked", f"CI is blocked: {causes}", wholes(awaited))
+        find_stall(scene, "runs_blocked", f"CI is blocked: {causes}")
     elif not awaited:
-        since = since_for_checks(scene.wait) and f"since {scene.filters['since']}"
-        find_stall(scene, "no_runs", joined(" ", "no workflow has run", since), [])
+        find_stall(scene, "no_runs", "no workflow has run that this wait counts")
 
 
 def find_finished(scene: Scene, runs: Runs) -> None:
     """New runs come first, and failed ones before the rest, as only the first rows get logs."""
+    runs = [run for run in runs if run.check.state not in UNFINISHED]
     runs.sort(
         key=lambda run: (not scene.is_new("run", run.check.id), run.check.state == PASSED)
     )
@@ -2761,10 +2724,8 @@ def find_finished(scene: Scene, runs: Runs) -> None:
     for run in runs[:MAX_LISTED]:
         check = run.check
         scene.find("run", f"{quoted(check.name)} finished ({check.conclusion})", check.id)
-        failures = real_failures(run.jobs) if check.state == FAILED else []
-        rows.append(
-            row_of(check, failed=failure_rows(scene, in_telling_order(scene, failures)))
-        )
+        failures = in_telling_order(scene, real_failures(run.jobs))
+        rows.append(row_of(check, failed=failure_rows(scene, failures)))
     scene.show(workflows=rows)
 
 
@@ -2772,16 +2733,16 @@ def is_awaited(run: Run, wait: Wait) -> bool:
     """A workflow answers to its file's name too, as `run-name` can rename each run."""
     name = wait.filters.get("workflow", "*")
     file = name.rpartition("workflows/")[2]
-    is_called_so = matches(name, run.check.name) or matches(file, run.path.rpartition("/")[2])
+    is_called_so = matches(name, run.check.name) or matches(file, Path(run.path).name)
     return is_called_so and not_before(run.check.began, since_for_checks(wait))
 
 
 def stands(run: Run, runs: Runs) -> bool:
     """Whether a run's own result still says something, given the other runs."""
-    left = list(unreplaced(without_yielded(run, runs), runs))
+    left = {check.state for check in unreplaced(without_yielded(run, runs), runs)}
     if run.check.state in (FAILED, CANCELLED):
-        left = having(left, FAILED, CANCELLED)
-    return run.check.state != SKIPPED and bool(left)
+        left &= {FAILED, CANCELLED}
+    return run.check.state != SKIPPED and bool(left - {SKIPPED})
 
 
 # -- Which failures to show. A result has room for three logs, and one bug can fail twelve legs of a
@@ -2790,24 +2751,20 @@ def stands(run: Run, runs: Runs) -> bool:
 EXPLAINED = 3
 
 
-def matrix_of(check: Check) -> str:
-    """Returns a name that is equal for the legs of one matrix job, and empty for other checks."""
+def job_of(check: Check) -> str:
+    """Returns a name that only the legs of one matrix job share."""
     name = matrix_name(check.name)
-    return f"{check.workflow} / {name}" if name != check.name else ""
+    return f"{check.workflow} / {name}" if name != check.name else check.id
 
 
 def in_telling_order(scene: Scene, failed: Checks) -> Checks:
     """Puts new failures first, then different jobs before more legs, then the earliest to end."""
-    legs: Counter[str] = Counter()
-    ranks = {}
-    failed.sort(
-        key=lambda each: (not scene.is_new("red", each.id), each.state != FAILED, each.ended)
+    failed.sort(key=lambda each: (each.state != FAILED, each.ended))
+    legs = group_by(failed, job_of)
+    return sorted(
+        failed,
+        key=lambda each: (not scene.is_new("red", each.id), legs[job_of(each)].index(each)),
     )
-    for check in failed:
-        job = matrix_of(check) or check.id
-        ranks[check] = not scene.is_new("red", check.id), legs[job]
-        legs[job] += 1
-    return sorted(failed, key=ranks.__getitem__)
 
 
 def row_of(check: Check, **more: Json) -> Object:
@@ -2815,7 +2772,7 @@ def row_of(check: Check, **more: Json) -> Object:
 
 
 def failure_rows(scene: Scene, failed: Checks) -> list[Object]:
-    """Returns the rows of a `failed` list, and notes the first few for with_logs() to complete."""
+    """Returns the rows of a `failed` list, and notes the first few for add_logs() to complete."""
     on_base = names(having(scene.ci.on_base, FAILED))
     rows = [
         row_of(each, fails_on_base=each.name in on_base or None) for each in failed[:MAX_LISTED]
@@ -2823,25 +2780,20 @@ def failure_rows(scene: Scene, failed: Checks) -> list[Object]:
     for check, row in zip(failed[: EXPLAINED - len(scene.failed)], rows):
         if not scene.is_new("log", check.id):
             row["log"] = "This log came with an earlier result."
-        elif matrix_of(check) in present(matrix_of(each) for each, _ in scene.failed):
+        elif job_of(check) in (job_of(each) for each, _ in scene.failed):
             row["log"] = "See the log above, of another leg of this matrix."
         scene.failed.append((check, row))
     return rows
 
 
-def with_logs(verdict: Verdict, found: Sequence[Object]) -> Verdict:
+def add_logs(verdict: Verdict, found: Sequence[Object]) -> None:
     """Completes a verdict's rows, in place, with what the host had to say of those checks."""
-    wait = verdict.wait
-    facts = list(wait.outcome.facts)
+    outcome = verdict.wait.outcome
     for (check, row), explanation in zip(verdict.wants_logs, found):
-        if (
-            "log" in explanation
-        ):  # One that could not be read may still come with a later result.
-            facts.append(f"log:{wait.outcome.details['head_sha']}:{check.id}")
+        if "log" in explanation:  # One that could not be read may come with a later result.
+            outcome.facts.append(f"log:{outcome.details['head_sha']}:{check.id}")
         # What the check says of itself gives way to what was fetched, and that to a pointer.
         row.update({**non_empty(step=check.step, log=check.summary), **explanation, **row})
-    outcome = wait.outcome._replace(facts=facts)
-    return verdict._replace(wait=wait._replace(outcome=outcome)) if found else verdict
 
 
 # ==== 12. Facts about talk: reviews, and which events are new =====================================
@@ -2862,9 +2814,8 @@ class Needs(NamedTuple):
     """What a wait needs of a read."""
 
     parts: set[str]
-    is_known: Callable[[Event], bool] = (
-        bool  # No further request need be made about such an event.
-    )
+    # Whether an event needs no further request. By default, that is so of them all.
+    is_known: Callable[[Event], bool] = bool
 
 
 def needs_of(wait: Wait, is_first: bool = False) -> Needs:
@@ -2889,11 +2840,7 @@ def visible(event: Event) -> str:
 
 def with_baseline(wait: Wait, snapshot: Snapshot) -> Wait:
     """Notes the discussion at the start of a chain as seen."""
-    was_read = EVENTS in parts_for(wait.conditions) and not snapshot.failures.keys() & {
-        HEAD,
-        EVENTS,
-    }
-    if not (was_read and starts_from_now(wait)):
+    if snapshot.events is None or not starts_from_now(wait):
         return wait
     seen = {event.id: digest(visible(event)) for event in snapshot.events}
     tags = {event.id: event.tag for event in snapshot.events}
@@ -2910,8 +2857,9 @@ def entry_for(scene: Scene, event: Event, **more: Json) -> Json:
     return [event.at, data]
 
 
-def place(at: float, data: Json) -> Json:
-    """Orders entries, oldest first. Within a second, a reaction follows what it reacts to."""
+def place(item: Json) -> Json:
+    """Orders a queue, oldest first. Within a second, a reaction follows what it reacts to."""
+    _, (at, data) = item
     return at, data["kind"] == "reaction", number_of(data["id"])
 
 
@@ -2926,7 +2874,7 @@ def marker_of(wait: Wait) -> str:
 
 def others_events(scene: Scene) -> Iterator[Event]:
     """Yields every event and its reactions, less the agent's own comments."""
-    for event in scene.snapshot.events:
+    for event in scene.snapshot.events or ():
         if not event.body.rstrip().endswith(marker_of(scene.wait)):
             yield event
         yield from event.reactions or ()
@@ -2943,11 +2891,10 @@ def is_bot_talk(scene: Scene, data: Json) -> bool:
 def note_events(scene: Scene) -> None:
     """Adds to the ledger what this read has seen, and queues what is new or newly edited."""
     ledger = scene.ledger
-    seen = dict(ledger.seen or {})
-    queued = dict(ledger.queued)
-    known = {*ledger.delivered, *queued}
+    seen = ledger.seen or {}
+    known = {*ledger.delivered, *ledger.queued}
     since = since_of(scene.wait)
-    start = since or scene.wait.memory.host_began
+    start = since or scene.memory.host_began
     for event in others_events(scene):
         key = event.id
         before = seen.get(key)
@@ -2956,15 +2903,17 @@ def note_events(scene: Scene) -> None:
         is_new = not_before(event.at, start) if is_timed else not before
         is_edited = before != seen[key] if before else not_before(event.edited_at, start)
         if is_new and key not in known:
-            queued[key] = entry_for(scene, event)
+            ledger.queued[key] = entry_for(scene, event)
         elif is_edited:
-            queue_edit(scene, event, queued)
-    tags = {each.id: each.tag for each in scene.snapshot.events if each.reactions is not None}
-    scene.ledger = ledger._replace(seen=seen, tags={**ledger.tags, **tags}, queued=queued)
+            queue_edit(scene, event)
+        if event.reactions is not None:
+            ledger.tags[key] = event.tag
+    scene.ledger = ledger._replace(seen=seen)
 
 
-def queue_edit(scene: Scene, event: Event, queued: Object) -> None:
+def queue_edit(scene: Scene, event: Event) -> None:
     """An event that is yet to be delivered comes once, in its latest text."""
+    queued = scene.ledger.queued
     if event.id in queued and "edited" not in queued[event.id][1]:
         queued[event.id] = entry_for(scene, event)
     elif scene.filters.get("include_edits") or is_bot_talk(scene, event.data):
@@ -3005,9 +2954,8 @@ def find_events(scene: Scene) -> None:
             else:
                 hidden.add(key)
         if authors:
-            noun = "events" if authors[1:] else "event"
-            scene.find(kind, f"{len(authors)} new {noun} from {some_of(sorted(authors))}")
-    scene.show(filtered_count=max(0, len(hidden) - scene.ledger.counted) or None)
+            scene.find(kind, f"there is news from {some_of(sorted(authors))}")
+    scene.show(filtered_count=len(hidden) or None)
 
 
 def thread_of(scene: Scene, data: Json) -> Thread | None:
@@ -3019,12 +2967,11 @@ def thread_of(scene: Scene, data: Json) -> Thread | None:
 
 def open_events(scene: Scene) -> Iterator[Event]:
     """Yields what is still to be dealt with, however old: open threads and change requests."""
-    objections = [stance.id for stance in stances(scene, "changes_requested")]
-    delivered = set(scene.ledger.delivered)
+    objections = [stance.id for stance in scene.stances["changes_requested"]]
     for event in others_events(scene) if scene.open_pull else ():
         thread = thread_of(scene, event.data)
         is_open = event.id in objections or (thread and not thread.is_resolved)
-        if is_open and event.id not in delivered:
+        if is_open and event.id not in scene.ledger.delivered:
             yield event
 
 
@@ -3048,10 +2995,6 @@ INSIDERS = "OWNER", "MEMBER", "COLLABORATOR"
 SOMEBODY = "a former reviewer"
 
 
-def stances(scene: Scene, state: str) -> Stances:
-    return [stance for stance in scene.snapshot.reviews if stance.state == state]
-
-
 def logins(stances: Iterable[Stance]) -> Strings:
     return present(stance.author for stance in stances)
 
@@ -3066,7 +3009,7 @@ def find_reviews(scene: Scene) -> None:
     def counted(state: str, sha: str = "") -> Stances:
         return [
             stance
-            for stance in stances(scene, state)
+            for stance in scene.stances[state]
             if passes_author_filters(scene, stance.author, stance.bot)
             and (stance.commit or scene.head).startswith(sha)
         ]
@@ -3085,7 +3028,7 @@ def find_reviews(scene: Scene) -> None:
     reviews = non_empty(
         approved_by=logins(approvals),
         changes_requested_by=logins(objections),
-        requested=logins(stances(scene, "requested")),
+        requested=logins(scene.stances["requested"]),
     )
     scene.show(reviews=reviews)
 
@@ -3109,7 +3052,7 @@ def approval_clause(scene: Scene, approvals: Stances) -> str:
         for each in approvals
         if each.events and each.events[0].data.get("association") not in INSIDERS
     ]
-    objections = stances(scene, "changes_requested")
+    objections = scene.stances["changes_requested"]
     return joined(
         ", ",
         f"approved by {authors(approvals)}",
@@ -3124,16 +3067,18 @@ def approval_clause(scene: Scene, approvals: Stances) -> str:
 # One list of blockers serves every condition that is about merging. Each reads it in its own way.
 
 
-def would_merge(scene: Scene, pull: PullRequest) -> bool:
+def would_merge(scene: Scene) -> bool:
     """Whether the host would merge it. An optional check matters unless the filters excuse some."""
     is_excused = any(map(scene.filters.get, CHECK_FILTERS))
-    return pull.mergeability == "mergeable" or (pull.mergeability == "unstable" and is_excused)
+    return scene.mergeability == "mergeable" or (
+        scene.mergeability == "unstable" and is_excused
+    )
 
 
-def awaits_reviewer(scene: Scene, pull: PullRequest) -> bool:
+def awaits_reviewer(scene: Scene) -> bool:
     """Whether someone who was asked to review has not answered, and is still needed."""
-    is_approved = stances(scene, "approved") and would_merge(scene, pull)
-    return bool(stances(scene, "requested")) and not is_approved
+    is_approved = scene.stances["approved"] and would_merge(scene)
+    return bool(scene.stances["requested"]) and not is_approved
 
 
 def blockers_of(scene: Scene, pull: PullRequest) -> Strings:
@@ -3141,23 +3086,18 @@ def blockers_of(scene: Scene, pull: PullRequest) -> Strings:
     merging = scene.merging
     applies = {
         "draft": pull.draft,
-        "conflict": pull.mergeability == "conflict",
+        "conflict": scene.mergeability == "conflict",
         **dict.fromkeys(scene.blockers, True),  # Those about the checks.
-        "changes_requested": stances(scene, "changes_requested"),
-        "threads": open_threads(merging),
-        "review": merging.needs_approval or awaits_reviewer(scene, pull),
-        "behind": pull.mergeability == "behind",
+        "changes_requested": scene.stances["changes_requested"],
+        "threads": scene.open_threads,
+        "review": merging.needs_approval or awaits_reviewer(scene),
+        "behind": scene.mergeability == "behind",
         "ejected": merging.ejected_for is not None,
     }
-    return list(filter(applies.get, applies)) or ([] if would_merge(scene, pull) else ["other"])
-
-
-def open_threads(merging: Merging) -> Strings:
-    return [thread.url for thread in merging.threads if not thread.is_resolved]
+    return list(filter(applies.get, applies)) or ([] if would_merge(scene) else ["other"])
 
 
 def find_merge(scene: Scene, pull: PullRequest) -> None:
-    head = scene.head[:7]
     checks_allow = set(scene.blockers) <= {"no_checks"}
     scene.blockers = blockers = blockers_of(scene, pull)
     if "turn" in scene.awaited:
@@ -3167,32 +3107,28 @@ def find_merge(scene: Scene, pull: PullRequest) -> None:
     if TIP not in scene.parts:
         return
 
-    if pull.mergeability == "computing":
+    if "conflict" in blockers:
+        scene.find("conflict", f"{scene.commit} has a merge conflict with {quoted(pull.base)}")
+    if would_merge(scene) and checks_allow and not pull.draft:
+        scene.find("mergeable", f"nothing is in the way of merging {scene.commit}")
+    if MERGING in scene.parts and not scene.merging.is_under_way:
+        find_merge_stall(scene)
+        find_turn(scene)
+    if scene.mergeability == "computing":
         # The host forgets mergeability whenever the base moves. While it works that out again,
         # nothing about the merge is false, and a stall keeps the time that it has stood.
-        scene.undecided = ["conflict", "mergeable", "turn", *STALL_KINDS]
-        timers = scene.wait.memory.timers
-        scene.timers.update((key, timers[key]) for key in timers if " stall_" in key)
-    if "conflict" in blockers:
-        scene.find("conflict", f"{head} has a merge conflict with {quoted(pull.base)}")
-    if pull.mergeability == "mergeable" and checks_allow and "draft" not in blockers:
-        scene.find("mergeable", f"nothing is in the way of merging {head}")
-    if MERGING in scene.parts and not scene.merging.is_under_way:
-        find_merge_stall(scene, stall_cause(scene, pull))
-        find_turn(scene, pull)
+        scene.parts -= {TIP, MERGING}
 
 
-def stall_cause(scene: Scene, pull: PullRequest) -> str:
+def stall_cause(scene: Scene) -> str:
     """Returns the first thing that keeps a pull request from merging by itself, if any does."""
     merging = scene.merging
     causes = set(scene.blockers)
     must_resolve = merging.must_resolve
-    if (
-        must_resolve is None
-    ):  # The rule is hidden, but nothing else may explain why it is blocked.
-        is_explained = scene.running or causes & {"checks_failed", "review"}
-        must_resolve = (
-            merging.auto_merge and pull.mergeability == "blocked" and not is_explained
+    if must_resolve is None:  # The rule is hidden, but it may be all that explains the block.
+        is_blocked = merging.auto_merge and scene.mergeability == "blocked"
+        must_resolve = is_blocked and not (
+            scene.running or causes & {"checks_failed", "review"}
         )
     if not must_resolve:
         causes.discard("threads")
@@ -3201,9 +3137,10 @@ def stall_cause(scene: Scene, pull: PullRequest) -> str:
     return next(filter(causes.__contains__, STALLS), "")
 
 
-def find_merge_stall(scene: Scene, cause: str) -> None:
+def find_merge_stall(scene: Scene) -> None:
     """A cause must stand, since a pull request is briefly in no queue as it joins or leaves one."""
     merging = scene.merging
+    cause = stall_cause(scene)
     kind = f"stall_{cause}"
     if kind not in scene.awaited:
         return
@@ -3212,26 +3149,28 @@ def find_merge_stall(scene: Scene, cause: str) -> None:
     left = scene.timer(kind, 0 if is_urgent else scene.settings.settle)
     if not scene.find(kind, f"the merge has stalled ({cause})", ripens_in=left):
         return
-    stall: Object = {"cause": cause}
-    if cause == "threads":
-        stall["threads"] = open_threads(merging)[:10]
-    if cause == "ejected":
-        failed = in_telling_order(scene, real_failures(merging.queue_checks))
-        stall.update(non_empty(reason=merging.ejected_for, failed=failure_rows(scene, failed)))
+    stall = non_empty(
+        cause=cause,
+        threads=scene.open_threads[:10] if cause == "threads" else None,
+        reason=merging.ejected_for,
+        failed=failure_rows(
+            scene, in_telling_order(scene, real_failures(merging.queue_checks))
+        ),
+    )
     scene.show(merge_stall=stall)
 
 
-def find_turn(scene: Scene, pull: PullRequest) -> None:
+def find_turn(scene: Scene) -> None:
     """Finds that nobody else has the move. It is a new fact whenever the blockers have changed."""
     blockers = ", ".join(scene.blockers)
     will_merge = scene.merging.auto_merge and not blockers
-    is_with_reviewer = awaits_reviewer(scene, pull) and not pull.draft
+    is_with_reviewer = awaits_reviewer(scene) and "draft" not in blockers
     if "turn" not in scene.awaited or PENDING in blockers or will_merge or is_with_reviewer:
         return
     # What the host has not explained, it may be about to clear.
-    is_unexplained = pull.mergeability == "computing" or blockers == "other"
+    is_unexplained = scene.mergeability == "computing" or blockers == "other"
     left = scene.timer("unexplained", scene.settings.settle) if is_unexplained else 0
-    says = f"in the way: {blockers}" if blockers else f"{scene.head[:7]} is ready to merge"
+    says = f"in the way: {blockers}" if blockers else f"{scene.commit} is ready to merge"
     scene.find("turn", says, blockers, left)
 
 
@@ -5088,7 +5027,7 @@ class GitLab(Provider):
     def job(self, row: Field, pipeline: Check) -> Check:
         check = self.check(f"job-{row.id}", row, row.name)
         check = check._replace(is_executing=row.word("status") == "running")
-        if check.is_behind and pipeline.state not in (RUNNING, BLOCKED):
+        if check.is_behind and pipeline.state not in UNFINISHED:
             return skipped(check)  # It was never reached, and stays `created`.
         is_forgiven = pipeline.state == PASSED and check.state != FAILED
         return as_optional(check) if is_forgiven or row.flag("allow_failure") else check
@@ -6549,7 +6488,6 @@ def migrated_ledger(db: Any, wait: Object, version: int, memory: Object, since: 
         tags if memory["ledger_since"] == since else {},
         queued,
         delivered,
-        memory.get("reported_hidden", 0),
     )
 
 

@@ -2419,7 +2419,7 @@ class EventsOnAnyHost:
             wait = self.pending(self.poll(self.start("comment_received")))
             self.pull.comment("first")
             self.pull.comment("second", "bob")
-            result = self.expect(self.poll(wait), "satisfied", says="2 new events from alice, bob")
+            result = self.expect(self.poll(wait), "satisfied", says="news from alice, bob")
             self.assertEqual((self.bodies(result), result["event_count"]), (["first", "second"], 2))
             self.assertNotIn("first", result["summary"])
 
@@ -2921,6 +2921,12 @@ class GitHubTest(OnAnyHost, Story):
         wait = self.pending(self.start("pr_mergeable"), "the merge state is unstable")
         self.pull.merge_state = "has_hooks"
         self.expect(self.poll(wait), "satisfied")
+
+    def test_a_failure_that_is_ignored_does_not_keep_it_from_being_mergeable(self):
+        self.pull.merge_state = "unstable"
+        self.pull.job("test", "success")
+        self.pull.job("lint", "failure")
+        self.expect(self.outcome(self.start("pr_mergeable", ignore_checks=["lint"])), "satisfied")
 
     def test_the_deciding_review_comes_with_its_text_once(self):
         self.pull.review("APPROVED", None, "Ship it")
@@ -3956,7 +3962,7 @@ class GlitchesOnAnyHost:
         first = self.expect(self.seen_through(self.start("workflow_completed")), "satisfied")
         again = self.expect(self.start(after=first, since="2020-01-01"), "satisfied")
         wait = self.start(after=again, since=dw.format_time(self.fake.now() + 5))
-        self.expect(self.seen_through(wait), "failed", "no_checks", "since")
+        self.expect(self.seen_through(wait), "failed", "no_checks")
 
     def test_beside_comment_received_since_is_about_the_events_alone(self):
         self.pull.job("test", "success")
