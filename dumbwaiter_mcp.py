@@ -1549,7 +1549,6 @@ class PullRequest(NamedTuple):
     merge_state: str  # The host's own word.
     mergeability: str  # Ours: mergeable, unstable, conflict, behind, blocked or computing.
     merge_commit: str  # Once it is merged.
-    record: Field  # The host's JSON, for its provider alone.
     created: float = 0
 
 
@@ -3823,9 +3822,6 @@ def as_reply(response: Any, body: bytes, ask: Ask, client: Client) -> Reply:
         return Reply(status, f"{said}.{check} {client.account.advice(status)}")
     value = body.decode(errors="replace").strip() if ask.accept else json.loads(body)
     links = redact(",".join(response.headers.get_all("Link", ())))
-    last = re.search(r'[?&]page=(\d{1,9})[^>]*>; *rel="?last', links)
-    if last and int(last[1]) > MAX_PAGES:
-        raise too_many_pages(url)
     following = re.search(r'<([^<>]*)>; *rel="?next', links)
     return Reply(
         status,
@@ -3889,9 +3885,7 @@ def as_failure(error: Exception, settings: Settings) -> Failure:
 
 PAGE_SIZE = 100
 MAX_PAGES = 100
-REFUSED: list[
-    Field
-] = []  # Stands for a list that this token is always refused. Test it with `is`.
+REFUSED: Fields = []  # Stands for a list that this token is always refused. Test it with `is`.
 LOG_SECS = 5
 CUT_SHORT = "[The log could not be read to its end in time.]"
 
@@ -3909,26 +3903,21 @@ class Provider:
     headers: Object
     requests_per_interval: int  # The budget, for each minimum interval.
     path_of: Callable[..., str]  # Where the API has a project,
-    pulls: str  # and below that, its pull requests.
+    pulls: str  # and below that, its pull requests
+    runs: str  # and its runs.
     mark: str  # What stands between a project and a pull request's number.
     project_pattern: str
-    page_pattern: (
-        str  # For the path of a web page. Its groups are named after a selector's keys.
-    )
+    page_pattern: str  # For a web page's path. Its groups are named after a selector's keys.
 
-    read_pull: Callable[..., Snapshot]
-    run_record: Callable[..., Field]
+    read_pull: Callable[..., PullRequest]
     resolve: Callable[..., str]  # The commit for a branch, a tag or a short id.
     read_tip: Callable[..., str]
     read_checks: Callable[..., CI]
     read_reviews: Callable[..., Stances]
     read_events: Callable[..., Events]
     read_merging: Callable[..., Merging]
-    read_me: Callable[..., str]
     find_pull: Callable[..., int]  # A branch's open pull request from a project, or 0.
     add_explanation: Callable[..., None]  # A failed check's step, log and annotations.
-
-    needs = Needs({HEAD, CHECKS})
 
     def __init__(self, subject: Subject, client: Client, **how: Any) -> None:
         self.subject = subject
@@ -3940,9 +3929,8 @@ class Provider:
 
     def get(self, path: str, *refusals: int, **how: Any) -> Field:
         """Returns a record. If it is always refused with one of these statuses, it is null."""
-        return self.client.fetch(self.account.api + path, Ask(refusals, **{**self.how, **how}))[
-            1
-        ]
+        ask = Ask(refusals, **self.how)._replace(**how)
+        return self.client.fetch(self.account.api + path, ask)[1]
 
     def rows(self, path: str, *refusals: int, inside: Sequence[str] = ()) -> Fields:
         """Returns a whole list, which may be inside a key of each page."""
@@ -3976,53 +3964,67 @@ class Provider:
         failures: dict[str, Failure] = {}
         values: Object = {}
 
-        def read_part(part: str, read: Callable[..., Any], *arguments: Any) -> None:
+        def read_part(part: str, read: Callable[[], Any]) -> None:
             try:
                 if part in parts:
-                    values[part] = read(*arguments)
+                    values[part] = read()
             except Failure as failure:
                 failures[part] = failure
 
-        read_part(HEAD, self.read_head)
-        snapshot: Snapshot = values.pop(HEAD, Snapshot(""))
-        if failures:
-            return snapshot._replace(failures=failures)
+        try:
+            self.head, url, self.pull = self.read_head()
+        except Failure as failure:
+            return Snapshot("", failures={HEAD: failure})
         # A discussion can take a hundred requests, so the checks come after it, to be fresh when
         # they are judged. The tip comes last, to give away a push that was made meanwhile.
-        pull = snapshot.pull
-        is_open = pull and pull.state == "open"
-        merging = is_open and Worker(read_part, MERGING, self.read_merging, snapshot.head, pull)
+        is_open = self.pull and self.pull.state == "open"
+        merging = is_open and Worker(read_part, MERGING, self.read_merging)
         read_part(ME, self.read_me)
-        read_part(EVENTS, self.read_events, pull)
-        read_part(REVIEWS, self.read_reviews, pull)
-        if snapshot.head:
-            read_part(CHECKS, self.read_ci, snapshot)
+        read_part(EVENTS, self.read_events)
+        read_part(REVIEWS, self.read_reviews)
+        if self.head:
+            read_part(CHECKS, self.read_ci)
         if merging:
             merging.result()
-            read_part(TIP, self.read_tip, pull)
+            read_part(TIP, self.read_tip)
         elif self.subject.ref and self.subject.sha:
             read_part(TIP, self.read_pinned_tip)
         if CHECKS in failures:
             failures[RUNS] = failures[CHECKS]
         host_time = self.account.host_time()
-        return snapshot._replace(
-            failures=failures, at=time.time(), host_time=host_time, **values
+        return Snapshot(
+            self.head,
+            url,
+            self.pull,
+            failures=failures,
+            at=time.time(),
+            host_time=host_time,
+            **values,
         )
 
-    def read_head(self) -> Snapshot:
+    def read_head(self) -> tuple[str, str, PullRequest | None]:
+        """Returns the subject's commit and its web page, and the pull request if it is one."""
         provider, _, project, pr, ref, sha, run = self.subject
-        if pr:
-            return self.read_pull()
-        if run:
-            record = self.run_record()
-            return Snapshot(record.word("head_sha", "sha"), record.text("html_url", "web_url"))
-        # What a whole id stands for can never change.
-        head = (
-            self.resolve(sha, every=NEVER) if len(sha) in (40, 64) else self.resolve(sha or ref)
-        )
+        if pr or run:
+            path = self.pull_path if pr else f"{self.repo}/{self.runs}/{run}"
+            self.record = row = self.get(path)  # The other parts read it too.
+            url = row.text("html_url", "web_url")
+            if run:
+                return row.word("head_sha", "sha"), url, None
+            # The head is missing while a new merge request is being prepared.
+            return row.word_if_any("head.sha", "sha"), url, self.read_pull(row)
+        is_whole_id = len(sha) in (40, 64)  # What that stands for can never change.
+        head = self.resolve(sha, every=NEVER) if is_whole_id else self.resolve(sha or ref)
         page = f"tree/{quote(ref)}" if ref else f"commit/{head}"
         divider = "/-" if provider == "gitlab" else ""
-        return Snapshot(head, f"{self.account.web}/{project}{divider}/{page}")
+        return head, f"{self.account.web}/{project}{divider}/{page}", None
+
+    def read_me(self) -> str:
+        if login := self.get("/user", 403, every=SELDOM).text("login", "username"):
+            return login
+        raise Failure(
+            "auth", "@me needs a person's token, not an app's: give the login instead."
+        )
 
     def read_pinned_tip(self) -> str:
         """A pinned commit is still judged if its branch is deleted, but it must have had one."""
@@ -4033,18 +4035,18 @@ class Provider:
                 raise
             return ""
 
-    def read_ci(self, snapshot: Snapshot) -> CI:
-        if not snapshot.pull:
-            return self.read_checks(snapshot)
-        on_base = Worker(self.checks_elsewhere, snapshot.pull.base)
-        return self.read_checks(snapshot)._replace(on_base=on_base.result())
+    def read_ci(self) -> CI:
+        if not self.pull:
+            return self.read_checks()
+        on_base = Worker(self.checks_elsewhere, self.pull.base)
+        return self.read_checks()._replace(on_base=on_base.result())
 
     def checks_elsewhere(self, ref: str = "", sha: str = "") -> Checks:
         """Returns what counts on the base, or on a queue's commit. No verdict rests on it."""
         subject = self.subject._replace(pr=0, ref=ref, sha=sha)
         other = type(self)(subject, self.client, every=SELDOM, tag="elsewhere")
         with suppress(Failure):
-            return Count(other.read(other.needs), subject, {}).counted
+            return Count(other.read(Needs({HEAD, CHECKS})), subject, {}).counted
         return []
 
     def explain(self, rows: Rows) -> list[Object]:
@@ -4174,6 +4176,7 @@ class GitHub(Provider):
     requests_per_interval = 9  # It throttles a token at 900 reads a minute, 304s included.
     path_of = "/repos/{}".format
     pulls = "pulls"
+    runs = "actions/runs"
     mark = "#"
     project_pattern = r"[\w.-]+/[\w.-]+"
     page_pattern = (
@@ -4217,15 +4220,14 @@ class GitHub(Provider):
 
     # -- Subjects
 
-    def read_pull(self) -> Snapshot:
-        row = self.get(self.pull_path)
+    def read_pull(self, row: Field) -> PullRequest:
         is_merged = row.at("merged", "merged_at")
         merge_state = row.word_if_any("mergeable_state") or "unknown"
         mergeability = self.MERGEABILITY.get(merge_state, "blocked")
         if mergeability != "conflict" and not row.flag("mergeable"):
             # A draft's state can hide its conflict.
             mergeability = "computing" if row.at("mergeable").value is None else "conflict"
-        pull = PullRequest(
+        return PullRequest(
             state="merged" if is_merged else row.word("state", like="open|closed"),
             branch=row.word("head.ref", like=".+"),
             base=row.word("base.ref", like=".+"),
@@ -4236,12 +4238,7 @@ class GitHub(Provider):
             mergeability=mergeability,
             # Until the merge, that is a test merge.
             merge_commit=row.word_if_any("merge_commit_sha") if is_merged else "",
-            record=row,
         )
-        return Snapshot(row.word("head.sha"), row.text("html_url"), pull)
-
-    def run_record(self) -> Field:
-        return self.get(f"{self.repo}/actions/runs/{self.subject.run}")
 
     def resolve(self, revision: str, **how: Any) -> str:
         """The JSON would hold the whole diff, so this asks for the bare id."""
@@ -4250,9 +4247,9 @@ class GitHub(Provider):
             path, accept="application/vnd.github.sha", check=Field.word, **how
         ).word()
 
-    def read_tip(self, pull: PullRequest) -> str:
-        source = pull.record.text("head.repo.full_name")  # Null once a fork has been deleted.
-        path = f"repos/{source}/git/ref/heads/{pull.branch}"
+    def read_tip(self) -> str:
+        source = self.record.text("head.repo.full_name")  # Null once a fork has been deleted.
+        path = f"repos/{source}/git/ref/heads/{self.record.text('head.ref')}"
         return source and self.get(f"/{url_path(path)}", 403, 404, 409, 451).word_if_any(
             "object.sha"
         )
@@ -4267,29 +4264,28 @@ class GitHub(Provider):
 
     # -- A commit's CI
 
-    def read_checks(self, snapshot: Snapshot) -> CI:
+    def read_checks(self) -> CI:
         if self.subject.run:
-            run = self.run_record()
+            run = self.record
             return CI(self.attempts(run, self.jobs(run)), listed_at=run.url)
-        pull = snapshot.pull
-        if not pull:
-            return self.commit_ci(snapshot.head)
-        required = Worker(self.required, pull)
-        on_test_merge = Worker(self.on_test_merge, pull)
-        ci = self.commit_ci(snapshot.head)
-        others = [*ci.others, *on_test_merge.result()]
-        if ci.note == NO_CHECK_RUNS and pull.mergeability == "mergeable":
+        if not self.pull:
+            return self.head_ci()
+        required = Worker(self.required)
+        on_test_merge = Worker(self.on_test_merge, self.pull)
+        ci = self.head_ci()
+        others = ci.others + on_test_merge.result()
+        if ci.note == NO_CHECK_RUNS and self.pull.mergeability == "mergeable":
             # The host would not say so unless the required checks that we cannot see had passed.
             unseen = dict(required.result().checks).keys() - names(others + jobs_of(ci.runs))
             others += (Check(name, name, PASSED) for name in sorted(unseen))
         return ci._replace(others=others, required=required.result())
 
-    def commit_ci(self, sha: str) -> CI:
+    def head_ci(self) -> CI:
         """Reads the three lists side by side, and joins jobs to their runs by the check suite."""
-        path = f"{self.repo}/actions/runs?head_sha={sha}"
+        path = f"{self.repo}/actions/runs?head_sha={self.head}"
         reading_runs = Worker(lambda: self.rows(path, 403, 404, inside=["workflow_runs"]))
-        statuses = Worker(self.statuses, sha)
-        rows = self.check_runs(sha)
+        statuses = Worker(self.statuses, self.head)
+        rows = self.check_runs(self.head)
         runs = reading_runs.result()
         needs_runs = (
             rows is REFUSED or RUNS in self.needs.parts or any(map(is_of_actions, rows))
@@ -4302,25 +4298,25 @@ class GitHub(Provider):
         attempts = []
         posted = []
         for run in runs:
-            jobs = by_suite.pop(run.number("check_suite_id") or None, [])
-            posted += [job for job in jobs if is_posted(job, run)]
-            jobs = (
-                self.jobs(run)
-                if rows is REFUSED
-                else [job for job in jobs if job not in posted]
-            )
-            attempts += self.attempts(run, jobs)
+            suite = by_suite.pop(run.number("check_suite_id") or None, [])
+            posted += [row for row in suite if is_posted(row, run)]
+            jobs = [row for row in suite if row not in posted]
+            attempts += self.attempts(run, self.jobs(run) if rows is REFUSED else jobs)
         others = self.standing_alone(sum(by_suite.values(), posted), posted) + statuses.result()
-        ci = CI(attempts, others, runs_may_be_late=not any(check.job_path for check in others))
+        ci = CI(
+            attempts,
+            others,
+            # A job that is in no listed run still shows that a workflow has run.
+            runs_may_be_late=not any(check.job_path for check in others),
+            listed_at=self.first_page(f"{self.repo}/commits/{self.head}/check-runs"),
+            note="Workflow runs could not be seen (Actions: read)." if runs is REFUSED else "",
+        )
         if rows is REFUSED:  # A fine-grained token cannot be given check runs at all.
-            rollup = self.rollup(sha, wholes(attempts) + jobs_of(attempts) + others)
+            rollup = self.rollup(wholes(attempts) + jobs_of(attempts) + others)
             return ci._replace(
                 rollup=rollup, listed_at=self.first_page(path), note=NO_CHECK_RUNS
             )
-        note = "Workflow runs could not be seen (Actions: read)." if runs is REFUSED else ""
-        return ci._replace(
-            listed_at=self.first_page(f"{self.repo}/commits/{sha}/check-runs"), note=note
-        )
+        return ci
 
     def check_runs(self, sha: str, *refusals: int) -> Fields:
         return self.rows(
@@ -4350,28 +4346,25 @@ class GitHub(Provider):
 
     def on_test_merge(self, pull: PullRequest) -> Checks:
         """Some CI reports on the test merge commit, and GitHub then goes by that."""
-        sha = pull.record.word_if_any("merge_commit_sha")
+        sha = self.record.word_if_any("merge_commit_sha")
         if not sha or pull.state != "open" or pull.mergeability == "conflict":
             return []  # If there is one, it is of an earlier head.
-        merge = GitHub(
-            self.subject, self.client, tag="merge"
-        )  # What it is refused, the head is not.
+        # The tag keeps a refusal for this commit from being taken for one of the head.
+        merge = GitHub(self.subject, self.client, tag="merge")
         statuses = Worker(merge.statuses, sha, 404, 422)
         checks = self.standing_alone(merge.check_runs(sha, 404, 422)) + statuses.result()
-        if (
-            pull.mergeability == "computing"
-        ):  # Until the new one is made, the last one is shown.
+        if pull.mergeability == "computing":  # The last one is shown until the new one is made.
             return [check._replace(state=RUNNING) for check in checks]
         return checks
 
-    def rollup(self, sha: str, visible: Checks) -> str:
+    def rollup(self, visible: Checks) -> str:
         """A token that is refused check runs may still read the state of them all together."""
         if any(check.is_own for check in visible):
             return "kept pending by this very job"
         if self.how or having(visible, RUNNING):  # There is no need to ask.
             return "PENDING"
         try:
-            answer = self.query(ROLLUP_QUERY, digest(visible), sha=sha)
+            answer = self.query(ROLLUP_QUERY, digest(visible), sha=self.head)
             return answer.word_if_any("object.statusCheckRollup.state") or "missing"
         except Failure as failure:
             if not failure.needs_person:
@@ -4402,12 +4395,12 @@ class GitHub(Provider):
         attempt = row.number("run_attempt") or 1
         event = row.word("event")
         path = row.text("path").partition("@")[0]
-        name = row.text("name") or path.rpartition("/")[2] or "workflow"
+        name = row.text("name", "path") or "workflow"
         is_over = row.text("status") == "completed"
         conclusion = row.word_if_any("conclusion") if is_over else ""
         check = self.check(f"run-{row.id}-{attempt}", row, name, conclusion)
-        if conclusion == "action_required":
-            check = check._replace(state=BLOCKED, obstacle="awaits a maintainer's approval")
+        if obstacle := self.awaited_approval(row, conclusion):
+            check = check._replace(state=BLOCKED, obstacle=obstacle)
         elif is_over:  # GitHub refuses a re-run until then. This one works from any folder.
             project = re.sub("^github.com/", "", f"{self.account.name}/{self.subject.project}")
             check = check._replace(rerun=f"gh run rerun {row.id} --failed -R {project}")
@@ -4429,18 +4422,12 @@ class GitHub(Provider):
         """Returns a run with its jobs; and before it, what is still listed of earlier attempts."""
         run = self.run(row)
         whole = run.check
-        obstacle = self.awaited_approval(row)
-        own_ids = self.own_job(row) if whole.state == RUNNING else ()
+        own_ids = self.own_job(row)
         jobs = []
         for each in by_id(job_rows):
             job = self.job(each)._replace(rerun=whole.rerun, is_own=own_ids == [each.id])
-            jobs += (
-                blocked([job], obstacle)
-                if obstacle and each.text("status") == "waiting"
-                else [job]
-            )
-        if obstacle:
-            run = run._replace(check=blocked([whole], obstacle)[0])
+            is_held = whole.state == BLOCKED and each.text("status") == "waiting"
+            jobs += blocked([job], whole.obstacle) if is_held else [job]
         if row.number("run_attempt") < 2:
             return [run._replace(jobs=jobs)]
         # If the re-run has no time of its own, no job that has ended can be told to be part of it.
@@ -4453,14 +4440,16 @@ class GitHub(Provider):
         )
         return [earlier, run._replace(jobs=[job for job in jobs if job not in old])]
 
-    def awaited_approval(self, run: Field) -> str:
+    def awaited_approval(self, run: Field, conclusion: str) -> str:
         """Returns an obstacle if only people can let a run go on. A timer lets it go by itself."""
+        if conclusion == "action_required":
+            return "awaits a maintainer's approval"
         if run.text("status") != "waiting":
             return ""
         held = self.rows(f"{self.repo}/actions/runs/{run.id}/pending_deployments", 403, 404)
         if held and all(entry.at("reviewers") for entry in held):
             return (
-                f"awaits approval for {some_of(each.text('environment.name') for each in held)}"
+                f"awaits approval for {some_of(row.text('environment.name') for row in held)}"
             )
         return "is held by an environment" if held is REFUSED else ""
 
@@ -4473,9 +4462,9 @@ class GitHub(Provider):
             if not job.at("conclusion") and job.text("runner_name") == env.get("RUNNER_NAME")
         ]
 
-    def required(self, pull: PullRequest) -> Required:
+    def required(self) -> Required:
         """Reads rulesets and classic protection. A stacked pull request obeys its stack's base."""
-        base = url_path(pull.record.text("stack.base.ref", "base.ref"))
+        base = url_path(self.record.text("stack.base.ref", "base.ref"))
         seldom = GitHub(self.subject, self.client, every=SELDOM)
         rules = seldom.rows(f"{self.repo}/rules/branches/{base}", 403, 404)
         # Classic protection's own endpoint is for admins, but the branch's record has this.
@@ -4499,18 +4488,17 @@ class GitHub(Provider):
     def add_explanation(self, check: Check, row: Object, deadline: float) -> None:
         annotating = Worker(self.add_annotations, check.annotations_path, row)
         if check.job_path:
-            step_began = 0.0
-            with suppress(Failure, TimeoutError):
-                step_began = Worker(self.add_step, check, row).result(deadline - LOG_SECS / 2)
+            step_began = self.add_step(check, row)
             self.add_log(f"{check.job_path}/logs", row, deadline, step_began)
         annotating.join()
 
     def add_step(self, check: Check, row: Object) -> float:
         """Returns the time at which the failed step began, or 0."""
-        for step in self.get(check.job_path).any_rows("steps"):
-            if self.STATES.get(step.text("conclusion")) in (FAILED, CANCELLED):
-                row["step"] = step.name
-                return step.time("started_at", default=0)
+        with suppress(Failure):
+            for step in self.get(check.job_path).any_rows("steps"):
+                if self.STATES.get(step.text("conclusion")) in (FAILED, CANCELLED):
+                    row["step"] = step.name
+                    return step.time("started_at", default=0)
         return 0
 
     def add_annotations(self, path: str, row: Object) -> None:
@@ -4544,29 +4532,25 @@ class GitHub(Provider):
 
     def raise_errors(self, answer: Field) -> None:
         """GraphQL's errors come in a 200."""
-        kinds = {"FORBIDDEN": "auth", "INSUFFICIENT_SCOPES": "auth", "NOT_FOUND": "not_found"}
         for error in answer.any_rows("errors"):
             said = f"A GraphQL query failed ({quoted(error.text('message'), 300)})"
-            kind = kinds.get(error.text("type"))
-            raise (
-                Failure(kind, f"{said}. {self.account.advice(403)}")
-                if kind
-                else unavailable(said)
-            )
+            # REST has just shown the subject, so what is not found is hidden from the token.
+            if error.text("type") in ("FORBIDDEN", "INSUFFICIENT_SCOPES", "NOT_FOUND"):
+                raise Failure("auth", f"{said}. {self.account.advice(403)}")
+            raise unavailable(said)
 
-    def read_merging(self, head: str, pull: PullRequest) -> Merging:
+    def read_merging(self) -> Merging:
         query = MERGE_QUERY
-        if pull.record.at("stack"):  # Older servers lack this argument, and stacks too.
+        if self.record.at("stack"):  # Older servers lack this argument, and stacks too.
             query = query.replace("autoMergeRequest", "autoMergeRequest(includeStack: true)")
         threads: list[Thread] = []
         cursor = None
         for _ in range(MAX_PAGES):
-            node = self.query(query, head, number=self.subject.pr, cursor=cursor).at(
-                "pullRequest"
-            )
+            answer = self.query(query, self.head, number=self.subject.pr, cursor=cursor)
+            node = answer.at("pullRequest")
             threads += map(self.thread, node.rows("reviewThreads.nodes"))
             if not node.flag("reviewThreads.pageInfo.hasNextPage"):
-                return self.merging(node, head, pull)._replace(threads=threads)
+                return self.merging(node, threads)
             cursor = node.text("reviewThreads.pageInfo.endCursor")
         raise too_many_pages(node.url)
 
@@ -4582,16 +4566,17 @@ class GitHub(Provider):
             is_outdated=node.flag("isOutdated"),
         )
 
-    def merging(self, node: Field, head: str, pull: PullRequest) -> Merging:
+    def merging(self, node: Field, threads: list[Thread]) -> Merging:
         rule = node.at("baseRef.refUpdateRule")  # It can be null for an admin.
         must_resolve = rule.flag("requiresConversationResolution") if rule else None
         # Where the two APIs disagree, something is happening to it just now.
-        is_changing = node.word("state") != "OPEN" or node.word("headRefOid") != head
+        is_changing = node.word("state") != "OPEN" or node.word("headRefOid") != self.head
         merging = Merging(
             is_under_way=node.flag("isInMergeQueue") or is_changing,
             auto_merge=bool(node.at("autoMergeRequest")),
             needs_approval=node.text("reviewDecision") == "REVIEW_REQUIRED",
-            must_resolve=self.required(pull).resolved_threads or must_resolve,
+            threads=threads,
+            must_resolve=self.required().resolved_threads or must_resolve,
         )
         for last in node.rows("timelineItems.nodes")[-1:]:
             reason = last.text("reason")
@@ -4607,13 +4592,6 @@ class GitHub(Provider):
         return merging
 
     # -- Reviews and comments
-
-    def read_me(self) -> str:
-        if login := self.get("/user", 403, every=SELDOM).text("login"):
-            return login
-        raise Failure(
-            "auth", "@me needs a person's token, not an app's: give the login instead."
-        )
 
     def event(self, kind: str, row: Field, **more: Json) -> Event:
         reactions = row.at("reactions")
@@ -4640,12 +4618,11 @@ class GitHub(Provider):
         for row in self.rows(f"{self.pull_path}/comments"):
             code = non_empty(
                 path=row.text("path"),
-                line=row.number("line", "original_line")
-                or None,  # The latter if it is outdated.
+                # An outdated comment has only its original line.
+                line=row.number("line", "original_line") or None,
                 side=row.text("side"),
-                diff_hunk=row.text("diff_hunk", limit=MAX_REPLY_BYTES)[
-                    -1000:
-                ],  # It ends at the line.
+                # A hunk ends at the line that is commented on.
+                diff_hunk=row.text("diff_hunk", limit=MAX_REPLY_BYTES)[-1000:],
             )
             parent = row.number("in_reply_to_id")
             in_reply_to = f"review_comment:{parent}" if parent else None
@@ -4659,12 +4636,11 @@ class GitHub(Provider):
         is_sent = state != "pending" and row.at("submitted_at")
         return self.event("review", row, state=state) if is_sent else None
 
-    def read_reviews(self, pull: PullRequest) -> Stances:
+    def read_reviews(self) -> Stances:
         latest = {}
         rows = self.rows(f"{self.pull_path}/reviews")
-        for row in sorted(
-            rows, key=lambda row: row.text("submitted_at")
-        ):  # Ids follow drafting.
+        # Ids are in the order of drafting, and not of sending.
+        for row in sorted(rows, key=lambda row: row.text("submitted_at")):
             review = self.review(row)
             if review and (state := review.data["state"]) != "commented":
                 author = review.data["author"]
@@ -4673,22 +4649,20 @@ class GitHub(Provider):
                 latest[author] = Stance(
                     review.id, author, review.data["bot"], state, commit, [review, *inline]
                 )
-        asked = pull.record.any_rows("requested_reviewers") + pull.record.any_rows(
-            "requested_teams"
-        )
+        asked = self.record.any_rows("requested_reviewers")
+        asked += self.record.any_rows("requested_teams")
         requested = (
             Stance("", each.text("login", "slug"), False, "requested") for each in asked
         )
         return [*latest.values(), *requested]
 
-    def read_events(self, pull: PullRequest) -> Events:
+    def read_events(self) -> Events:
         issue = f"issues/{self.subject.pr}"
         comments = Worker(self.rows, f"{self.repo}/{issue}/comments")
         inline = self.inline_comments()
         events: Events = []
-        for row in self.rows(
-            f"{self.pull_path}/reviews"
-        ):  # Read later, so that it has each one's.
+        # The reviews are read later, so that each inline comment's is among them.
+        for row in self.rows(f"{self.pull_path}/reviews"):
             drafted = inline.pop(row.id, [])
             if review := self.review(row):  # A drafted comment is published with its review.
                 events += (each._replace(at=max(each.at, review.at)) for each in drafted)
@@ -4749,6 +4723,7 @@ class GitLab(Provider):
     headers = {"Accept": "application/json"}
     requests_per_interval = 1  # GitLab.com allows a free account 100 a minute.
     pulls = "merge_requests"
+    runs = "pipelines"
     mark = "!"
     project_pattern = r"[\w.+-]+(?:/[\w.+-]+)+"
     page_pattern = (
@@ -4756,17 +4731,18 @@ class GitLab(Provider):
         r"/(?P<pr>\d+)|-/pipelines/(?P<run>\d+)|-/commit/(?P<sha>[0-9a-f]+))(?:[/.].*)?)"
     )
 
-    STATES = {  # With the conclusion that a result shows. Any other status is still running.
-        "success": (PASSED, "success"),
-        "failed": (FAILED, "failure"),
-        "canceled": (CANCELLED, "cancelled"),
-        "skipped": (SKIPPED, "skipped"),
-        "manual": (BLOCKED, "manual"),
+    STATES = {  # Any other status is still running.
+        "success": PASSED,
+        "failed": FAILED,
+        "canceled": CANCELLED,
+        "skipped": SKIPPED,
+        "manual": BLOCKED,
     }
     TRIGGERS = meanings(
         {
-            BY_PUSH: "push web api trigger pipeline chat external merge_request_event"
-            " external_pull_request_event parent_pipeline",
+            BY_PUSH: "push web api trigger pipeline chat external external_pull_request_event"
+            " parent_pipeline",
+            BY_PULL_REQUEST: "merge_request_event",
             # A schedule, and the sources that GitLab itself leaves out of a ref's status.
             BY_OTHER: "schedule webide duo_workflow ondemand_dast_scan ondemand_dast_validation"
             " security_orchestration_policy pipeline_execution_policy_schedule"
@@ -4787,8 +4763,7 @@ class GitLab(Provider):
 
     # -- Subjects
 
-    def read_pull(self) -> Snapshot:
-        row = self.get(self.pull_path)
+    def read_pull(self, row: Field) -> PullRequest:
         state = row.word("state", like="opened|locked|closed|merged")
         merge_state = row.word_if_any("detailed_merge_status", "merge_status")
         mergeability = self.MERGEABILITY.get(merge_state, "blocked")
@@ -4797,7 +4772,7 @@ class GitLab(Provider):
         if row.flag("has_conflicts") and mergeability != "computing" and not is_empty:
             mergeability = "conflict"
         landed = row.word_if_any("merge_commit_sha", "squash_commit_sha", "sha")
-        pull = PullRequest(
+        return PullRequest(
             state=state if state in ENDINGS else "open",
             branch=row.word("source_branch", like=".+"),
             base=row.word("target_branch", like=".+"),
@@ -4806,21 +4781,16 @@ class GitLab(Provider):
             merge_state=merge_state,
             mergeability=mergeability,
             merge_commit=landed if state == "merged" else "",
-            record=row,
         )
-        # The head is missing while a new one is being prepared.
-        return Snapshot(row.word_if_any("sha"), row.text("web_url"), pull)
-
-    def run_record(self) -> Field:
-        return self.get(f"{self.repo}/pipelines/{self.subject.run}")
 
     def resolve(self, revision: str, **how: Any) -> str:
         path = f"{self.repo}/repository/commits/{url_path(revision, safe='')}"
         return self.get(path, check=lambda commit: commit.word("id"), **how).word("id")
 
-    def read_tip(self, pull: PullRequest) -> str:
-        source = pull.record.number("source_project_id")  # Null once a fork has been deleted.
-        path = f"/projects/{source}/repository/branches/{url_path(pull.branch, safe='')}"
+    def read_tip(self) -> str:
+        source = self.record.number("source_project_id")  # Null once a fork has been deleted.
+        branch = url_path(self.record.text("source_branch"), safe="")
+        path = f"/projects/{source}/repository/branches/{branch}"
         return self.get(path, 403, 404).word_if_any("commit.id") if source else ""
 
     def find_pull(self, branch: str, source_project: str) -> int:
@@ -4833,33 +4803,32 @@ class GitLab(Provider):
 
     # -- Which pipelines test a commit
 
-    def read_checks(self, snapshot: Snapshot) -> CI:
+    def read_checks(self) -> CI:
         _, _, project, number, ref, _, run = self.subject
-        head = snapshot.head
-        pull = snapshot.pull
         if run:
-            row = self.run_record()
-            return CI([self.run(row)], listed_at=row.url, note=self.note)
-        if (
-            pull and "head_pipeline" not in pull.record.value
-        ):  # Null would mean that there is none.
+            return CI([self.run(self.record)], listed_at=self.record.url, note=self.note)
+        if number and "head_pipeline" not in self.record.value:  # Null would mean none.
             raise Failure(
                 "auth", "Check that CI is on, and that the token's user may see pipelines."
             )
-        path = f"{self.pull_path}/pipelines" if pull else f"{self.repo}/pipelines?sha={head}"
+        path = (
+            f"{self.pull_path}/pipelines"
+            if number
+            else f"{self.repo}/pipelines?sha={self.head}"
+        )
         rows = self.rows(path)
-        if pull:  # The list is read later, and so has the last word.
-            rows = self.testing_head(
-                present([pull.record.at("head_pipeline")]) + rows, head, number
-            )
+        if self.pull:  # The list is read later, and so has the last word.
+            rows = self.testing_head(present([self.record.at("head_pipeline")]) + rows)
+            ref = self.pull.branch
         elif (
             ref
             and not self.how
             and (number := self.find_pull(re.sub("^heads/", "", ref), project))
         ):
-            listed = self.rows(f"{self.repo}/merge_requests/{number}/pipelines")
-            rows += self.testing_head(listed, head, number)
-        own = {f"refs/merge-requests/{number}": pull.branch if pull else ref}
+            rows += self.testing_head(
+                self.rows(f"{self.repo}/merge_requests/{number}/pipelines")
+            )
+        own = {f"refs/merge-requests/{number}": ref}
         runs = [
             run._replace(branch=own.get(run.branch, run.branch))
             for run in side_by_side(self.run, self.worth_reading(by_id(rows)))
@@ -4872,10 +4841,9 @@ class GitLab(Provider):
     def lane(self, pipeline: Field) -> tuple[str, str]:
         """Returns an event and a branch that are equal for pipelines which replace one another."""
         source = pipeline.text("source")
-        branch, is_own = re.subn(r"^(refs/merge-requests/\d+)/.*", r"\1", pipeline.text("ref"))
-        if source == "external" or self.trigger(pipeline) != BY_PUSH:
-            return source, branch
-        return BY_PULL_REQUEST if is_own else BY_PUSH, branch
+        is_push = self.trigger(pipeline) == BY_PUSH and source != "external"
+        branch = re.sub(r"^(refs/merge-requests/\d+)/.*", r"\1", pipeline.text("ref"))
+        return BY_PUSH if is_push else source, branch
 
     def worth_reading(self, rows: Fields) -> Iterator[Field]:
         """Leaves out the pipelines that a later one replaces whole, which spares reading their jobs.
@@ -4892,29 +4860,28 @@ class GitLab(Provider):
             if not may_go or newest.get(self.lane(row), row) is row:
                 yield row
 
-    def testing_head(self, rows: Fields, head: str, number: int) -> Fields:
+    def testing_head(self, rows: Fields) -> Fields:
         """A merge request lists the pipelines of all its pushes. Some ran on a merge with the base."""
         newest = {row.text("ref"): row for row in by_id(rows)}
-        return [row for row in rows if row.word("sha") == head] + [
-            row
-            for ref, row in newest.items()
-            if re.fullmatch(r"refs/merge-requests/\d+/(merge|train)", ref)
-            and self.is_merge_of(row, head, number)
-        ]
+        on_head = [row for row in rows if row.word("sha") == self.head]
+        return on_head + list(filter(self.is_on_merge, newest.values()))
 
-    def is_merge_of(self, pipeline: Field, head: str, number: int) -> bool:
-        """Whether a pipeline's commit was made from this head, and not from an earlier one."""
+    def is_on_merge(self, pipeline: Field) -> bool:
+        """Whether a pipeline ran on a merge that was made from this head, and not an earlier one."""
+        found = re.fullmatch(r"refs/merge-requests/(\d+)/(merge|train)", pipeline.text("ref"))
+        if not found:
+            return False
         path = f"{self.project_of(pipeline)}/repository/commits/{pipeline.word('sha')}"
         commit = self.get(
             path, 404, every=NEVER, check=lambda commit: commit.rows("parent_ids")
         )
-        if head in commit.at("parent_ids").expect(list, []):
+        if self.head in commit.at("parent_ids").expect(list, []):
             return True
         # A train may squash or rebase the head away. Then it must have begun after the last push.
         return is_train(pipeline) and any(
-            push.text("head_commit_sha") == head
+            push.text("head_commit_sha") == self.head
             and push.time("created_at") < pipeline.time("created_at")
-            for push in self.get(f"{self.repo}/merge_requests/{number}/versions").rows()[:1]
+            for push in self.get(f"{self.repo}/merge_requests/{found[1]}/versions").rows()[:1]
         )
 
     def project_of(self, pipeline: Field) -> str:
@@ -4924,28 +4891,30 @@ class GitLab(Provider):
 
     # -- A pipeline's checks
 
+    def state(self, row: Field) -> str:
+        return self.STATES.get(row.word("status"), RUNNING)
+
     def check(self, key: str, row: Field, name: str) -> Check:
         status = row.word("status")
-        check = make_check(key, row, name, *self.STATES.get(status, (RUNNING, "")))
+        conclusion = {"failed": "failure", "canceled": "cancelled"}.get(status, status)
+        check = make_check(key, row, name, self.state(row), conclusion)
         return check._replace(is_behind=status == "created")
 
     def run(self, row: Field, depth: int = 0) -> Run:
         """Returns a pipeline with its jobs, among them its children's."""
         path = f"{self.project_of(row)}/pipelines/{row.id}"
         record = row
-        state, _ = self.STATES.get(row.word("status"), (RUNNING, ""))
-        if not depth and (
-            state in (FAILED, CANCELLED) or (RUNS in self.needs.parts and state != RUNNING)
-        ):
+        state = self.state(row)
+        is_shown = (
+            state != RUNNING if RUNS in self.needs.parts else state in (FAILED, CANCELLED)
+        )
+        if is_shown and not depth:
             # Only its own record has its name, its end, and an error in its YAML.
             record = self.get(path, 403, 404, tag=digest(row.value)) or row
-        name = record.text("name") or "pipeline"
         # A retry keeps the pipeline's id.
         key = f"pipeline-{row.id}-{record.text('finished_at', 'updated_at')}"
-        whole = self.check(key, record, name)._replace(
-            is_run=True, workflow="pipeline", shown_at=row.url
-        )
-        jobs = self.jobs(path, row, whole, depth)
+        whole = self.check(key, record, record.text("name") or "pipeline")
+        jobs = self.jobs(path, record, depth)
         # A pipeline may pass as soon as it has started its children, but it is no better than they.
         for state in FAILED, RUNNING:
             if whole.state in (PASSED, FAILED) and having(jobs, state):
@@ -4953,37 +4922,36 @@ class GitLab(Provider):
         if whole.state == RUNNING:
             jobs = [job._replace(rerun="") for job in jobs]
         event, branch = self.lane(row)
+        began = max(whole.began, latest_start(jobs))  # A retry makes new jobs.
         return Run(
             row.id,
-            whole._replace(
-                began=max(whole.began, latest_start(jobs))
-            ),  # A retry makes new jobs.
+            whole._replace(is_run=True, workflow="pipeline", shown_at=row.url, began=began),
             order=(row.id,),
             workflow="external" if event == "external" else "pipeline",
             event=event,
-            trigger=event if event == BY_PULL_REQUEST else self.trigger(row),
+            trigger=self.trigger(row),
             branch=branch,
             created=row.time("created_at", default=NEVER),
             path=".gitlab-ci.yml",
             jobs=jobs,
         )
 
-    def jobs(self, path: str, pipeline: Field, whole: Check, depth: int) -> Checks:
+    def jobs(self, path: str, pipeline: Field, depth: int) -> Checks:
         triggers = Worker(self.trigger_jobs, path)
         statuses = Worker(lambda: [] if depth else self.statuses(pipeline))
         rows = self.rows(f"{path}/jobs", 401, 403, 404)
         if rows is REFUSED:
             self.note = "A pipeline's jobs are refused to this token, so its status was used."
             return []
-        jobs = [self.script_job(row, whole, pipeline) for row in by_id(rows)]
+        jobs = [self.script_job(row, pipeline) for row in by_id(rows)]
         below = side_by_side(
-            lambda row: self.triggered(row, whole, pipeline, depth), triggers.result()
+            lambda row: self.triggered(row, pipeline, depth), triggers.result()
         )
         # The list of statuses has the jobs too.
         known = {row.name for row in rows + triggers.result()}
         outside = {row.name: row for row in statuses.result() if row.name not in known}
         return sum(below, jobs) + [
-            self.job(row, whole)._replace(is_status=True) for row in outside.values()
+            self.job(row, pipeline)._replace(is_status=True) for row in outside.values()
         ]
 
     def trigger_jobs(self, path: str) -> Fields:
@@ -4999,19 +4967,17 @@ class GitLab(Provider):
             self.note = self.note or "External statuses could not be listed."
         return [row for row in by_id(rows) if row.number("pipeline_id") in (0, pipeline.id)]
 
-    def triggered(self, trigger: Field, whole: Check, parent: Field, depth: int) -> Checks:
+    def triggered(self, trigger: Field, parent: Field, depth: int) -> Checks:
         """Returns what counts for a trigger job.
 
         A plain one passes as soon as its child exists, so the child's checks count in its place, to
         GitLab's limit of two levels. Another project's pipeline counts only through the job.
         """
-        job = self.job(trigger, whole)
+        job = self.job(trigger, parent)
         child = trigger.at("downstream_pipeline")
-        is_at_home = self.project_of(child) == self.project_of(parent) and child.text(
-            "sha"
-        ) == parent.text("sha")
+        source = child.text("source")  # Older servers do not say.
         is_child = (
-            child.text("source") == "parent_pipeline" if child.at("source") else is_at_home
+            source == "parent_pipeline" if source else child.text("sha") == parent.text("sha")
         )
         if not is_child or depth == 2 or self.how:
             return [job]
@@ -5024,16 +4990,16 @@ class GitLab(Provider):
             checks += blocked([job], "follows a manual job")
         return checks
 
-    def job(self, row: Field, pipeline: Check) -> Check:
+    def job(self, row: Field, pipeline: Field) -> Check:
         check = self.check(f"job-{row.id}", row, row.name)
         check = check._replace(is_executing=row.word("status") == "running")
-        if check.is_behind and pipeline.state not in UNFINISHED:
+        if check.is_behind and self.state(pipeline) not in UNFINISHED:
             return skipped(check)  # It was never reached, and stays `created`.
-        is_forgiven = pipeline.state == PASSED and check.state != FAILED
+        is_forgiven = self.state(pipeline) == PASSED and check.state != FAILED
         return as_optional(check) if is_forgiven or row.flag("allow_failure") else check
 
-    def script_job(self, row: Field, whole: Check, pipeline: Field) -> Check:
-        job = self.job(row, whole)
+    def script_job(self, row: Field, pipeline: Field) -> Check:
+        job = self.job(row, pipeline)
         # The command names the host and the project, which may be a fork, to work from any folder.
         web = self.account.web
         home = re.fullmatch(rf"({re.escape(web)}/[\w./+-]+)/-/jobs/\d+", job.url)
@@ -5052,85 +5018,91 @@ class GitLab(Provider):
 
     # -- Auto-merge, threads and reviews
 
-    def read_merging(self, head: str, pull: PullRequest) -> Merging:
-        row = pull.record
+    def read_merging(self) -> Merging:
+        row = self.record
         pipeline = row.at("head_pipeline")
-        is_on_train = is_train(pipeline) and pipeline.word("status") not in self.STATES
-        must_resolve = (
-            row.at("blocking_discussions_resolved").value is False
-        )  # Only if it matters.
+        is_on_train = is_train(pipeline) and self.state(pipeline) == RUNNING
+        # This is false only where the project requires it.
+        must_resolve = row.at("blocking_discussions_resolved").value is False
         approvals_left = self.get(f"{self.pull_path}/approvals").number("approvals_left")
         wants_threads = must_resolve or EVENTS in self.needs.parts
         discussions = self.rows(f"{self.pull_path}/discussions") if wants_threads else ()
         return Merging(
             is_under_way=is_on_train or row.text("state") == "locked",
             auto_merge=row.flag("merge_when_pipeline_succeeds"),
-            needs_approval=pull.merge_state == "not_approved" or approvals_left > 0,
-            threads=present(self.thread(each, head, pull) for each in discussions),
+            needs_approval=approvals_left > 0
+            or row.text("detailed_merge_status") == "not_approved",
+            threads=present(map(self.thread, discussions)),
             must_resolve=must_resolve,
         )
 
-    def thread(self, discussion: Field, head: str, pull: PullRequest) -> Thread | None:
+    def thread(self, discussion: Field) -> Thread | None:
         notes = [note for note in discussion.rows("notes") if note.flag("resolvable")]
         if not notes:
             return None
         return Thread(
             discussion.text("id"),
-            url=note_url(notes[0], pull),
+            url=self.note_url(notes[0]),
             comments=[note.id for note in notes],
             is_resolved=all(note.flag("resolved") for note in notes),
-            is_outdated=notes[0].text("position.head_sha") not in ("", head),
+            is_outdated=notes[0].text("position.head_sha") not in ("", self.head),
         )
-
-    def read_me(self) -> str:
-        return self.get("/user", every=SELDOM).word("username", like=".+")
 
     def is_bot(self, user: Field) -> bool:
         """Only a user's own record says, and that never changes. It has a low limit of its own."""
-        how: Object = {"every": NEVER, "check": lambda record: record.id, "limit": "users"}
-        if record := user and self.get(f"/users/{user.id}", 401, 403, 404, **how):
+        if record := user and self.get(
+            f"/users/{user.id}",
+            401,
+            403,
+            404,
+            every=NEVER,
+            check=lambda row: row.id,
+            limit="users",
+        ):
             return record.flag("bot")
         return bool(re.fullmatch(r"(project|group)_\d+_bot.*|.*[-_]bot", user.text("username")))
 
-    def read_reviews(self, pull: PullRequest) -> Stances:
-        def stances(rows: Iterable[Field], state: str) -> Iterator[Stance]:
-            for row in rows:
-                author = row.text("user.username") or "ghost"
-                key = joined(
-                    " ", author, row.text("approved_at")
-                )  # Only newer servers say when.
-                yield Stance(
-                    key, author, state != "requested" and self.is_bot(row.at("user")), state
-                )
-
+    def read_reviews(self) -> Stances:
         # `approved` itself is also true when no approval was required.
         approvals = self.get(f"{self.pull_path}/approvals").rows("approved_by")
         reviewers = group_by(
             self.rows(f"{self.pull_path}/reviewers"), lambda row: row.word("state")
         )
-        found = [
-            *stances(reviewers["unreviewed"] + reviewers["review_started"], "requested"),
-            *stances(approvals, "approved"),
-            *stances(reviewers["requested_changes"], "changes_requested"),
-        ]
-        if pull.merge_state == "requested_changes" and not reviewers["requested_changes"]:
-            found.append(
-                Stance(SOMEBODY, "", False, "changes_requested")
-            )  # It outlives its reviewer.
-        return list({each.author: each for each in found}.values())
+        objections = reviewers["requested_changes"]
+        by_state = {
+            "requested": reviewers["unreviewed"] + reviewers["review_started"],
+            "approved": approvals,
+            "changes_requested": objections,
+        }
+        latest = {}
+        for state, rows in by_state.items():
+            for row in rows:
+                author = row.text("user.username") or "ghost"
+                key = joined(
+                    " ", author, row.text("approved_at")
+                )  # Only newer servers say when.
+                is_bot = state != "requested" and self.is_bot(row.at("user"))
+                latest[author] = Stance(key, author, is_bot, state)
+        # A change request outlives its reviewer.
+        if self.record.text("detailed_merge_status") == "requested_changes" and not objections:
+            latest[""] = Stance(SOMEBODY, "", False, "changes_requested")
+        return list(latest.values())
 
     # -- Notes
 
-    def read_events(self, pull: PullRequest) -> Events:
+    def read_events(self) -> Events:
         rows = self.rows(f"{self.pull_path}/notes?order_by=updated_at&sort=desc")
-        events = [self.note_event(row, pull) for row in rows if not row.flag("system")]
+        events = [self.note_event(row) for row in rows if not row.flag("system")]
         return events + self.emoji(self.pull_path) if REACTIONS in self.needs.parts else events
 
-    def note_event(self, row: Field, pull: PullRequest) -> Event:
+    def note_url(self, note: Field) -> str:
+        return f"{self.record.text('web_url')}#note_{note.id}"
+
+    def note_event(self, row: Field) -> Event:
         is_inline = row.text("type") == "DiffNote"
         kind = "review_comment" if is_inline else "comment"
         code = code_of(row.at("position")) if is_inline else None
-        event = make_event(kind, row, bot=False, url=note_url(row, pull), code=code)
+        event = make_event(kind, row, bot=False, url=self.note_url(row), code=code)
         updated = row.time("updated_at")  # An emoji moves it, so it does not mean an edit.
         event = event._replace(tag=row.text("updated_at") if updated != event.at else "")
         is_open = row.flag("resolvable") and not row.flag("resolved")
@@ -5166,15 +5138,10 @@ def as_optional(check: Check) -> Check:
     return check if check.state in (PASSED, RUNNING) else skipped(check)
 
 
-def note_url(note: Field, pull: PullRequest) -> str:
-    return f"{pull.record.text('web_url')}#note_{note.id}"
-
-
 def code_of(position: Field) -> Object:
-    is_removed = position.at("old_line") and not position.at("new_line")
-    side, age = ("LEFT", "old") if is_removed else ("RIGHT", "new")
-    line = position.number(f"{age}_line") or None
-    return non_empty(path=position.text(f"{age}_path"), line=line, side=line and side)
+    side = "RIGHT" if position.at("new_line") else "LEFT"
+    line = position.number("new_line", "old_line") or None
+    return non_empty(path=position.text("new_path"), line=line, side=line and side)
 
 
 PROVIDERS: dict[str, type[Provider]] = {"github": GitHub, "gitlab": GitLab}
