@@ -3701,7 +3701,7 @@ class Field:
         found = self
         for path in paths:
             found = self
-            for key in path.split("."):
+            for key in present(path.split(".")):
                 found = Field(found.expect(dict, {}).get(key), self.url, f"{found.path}.{key}")
             if found:
                 break
@@ -3738,7 +3738,7 @@ class Field:
         raise self.at(*paths).malformed()
 
     def word_if_any(self, *paths: str) -> str:
-        return self.text(*paths) and self.word(*paths)
+        return self.word(*paths, like=r"\w{0,64}")
 
     def flag(self, *paths: str) -> bool:
         return self.at(*paths).expect(bool, False)
@@ -3753,13 +3753,13 @@ class Field:
             return parse_time(stamp) if stamp or default is None else default
         raise self.at(*paths).malformed()
 
-    def rows(self, *paths: str, default: Json = None) -> Fields:
-        """Likewise, since a list that is taken for empty may hide a failure."""
+    def rows(self, *paths: str) -> Fields:
+        """A list must be there, since one that is taken for empty may hide a failure."""
         found = self.at(*paths)
-        return [Field(row, self.url, f"{found.path}[]") for row in found.expect(list, default)]
+        return [Field(row, self.url, f"{found.path}[]") for row in found.expect(list)]
 
     def any_rows(self, path: str) -> Fields:
-        return self.rows(path, default=[])
+        return self.rows(path) if self.at(path) else []
 
 
 Fields = List[Field]
@@ -3908,8 +3908,10 @@ class Provider:
     mark: str  # What stands between a project and a pull request's number.
     project_pattern: str
     page_pattern: str  # For a web page's path. Its groups are named after a selector's keys.
+    STATES: dict[str, str]  # Ours for each of its words for how a check stands,
+    unknown_state: str  # and for any other word.
 
-    read_pull: Callable[..., PullRequest]
+    mergeability: Callable[..., str]  # Our word for how a pull request's record stands.
     resolve: Callable[..., str]  # The commit for a branch, a tag or a short id.
     read_tip: Callable[..., str]
     read_checks: Callable[..., CI]
@@ -3932,7 +3934,7 @@ class Provider:
         ask = Ask(refusals, **self.how)._replace(**how)
         return self.client.fetch(self.account.api + path, ask)[1]
 
-    def rows(self, path: str, *refusals: int, inside: Sequence[str] = ()) -> Fields:
+    def rows(self, path: str, *refusals: int, inside: str = "") -> Fields:
         """Returns a whole list, which may be inside a key of each page."""
         url = first = self.first_page(path)
         ask = Ask(refusals, **self.how)
@@ -3941,7 +3943,7 @@ class Provider:
             reply, page = self.client.fetch(url, ask)
             if reply.status != 200:
                 return REFUSED
-            found = page.rows(*inside)
+            found = page.rows(inside)
             rows += found
             # An ETag covers one page, and a 304 need not repeat Link. So a full page that is
             # unchanged may have gained a successor.
@@ -3991,14 +3993,13 @@ class Provider:
             read_part(TIP, self.read_pinned_tip)
         if CHECKS in failures:
             failures[RUNS] = failures[CHECKS]
-        host_time = self.account.host_time()
         return Snapshot(
             self.head,
             url,
             self.pull,
             failures=failures,
             at=time.time(),
-            host_time=host_time,
+            host_time=self.account.host_time(),
             **values,
         )
 
@@ -4019,6 +4020,26 @@ class Provider:
         divider = "/-" if provider == "gitlab" else ""
         return head, f"{self.account.web}/{project}{divider}/{page}", None
 
+    def read_pull(self, row: Field) -> PullRequest:
+        """Where the hosts spell a key differently, GitHub's comes first."""
+        state = row.word("state", like="open|opened|locked|closed|merged")
+        if row.at("merged", "merged_at"):
+            state = "merged"
+        keys = "mergeable_state", "detailed_merge_status", "merge_status"
+        merge_state = row.word_if_any(*keys) or "unknown"
+        landed = row.word_if_any("merge_commit_sha", "squash_commit_sha", "sha")
+        return PullRequest(
+            state=state if state in ENDINGS else "open",
+            branch=row.word("head.ref", "source_branch", like=".+"),
+            base=row.word("base.ref", "target_branch", like=".+"),
+            draft=row.flag("draft", "work_in_progress"),
+            created=row.time("created_at", default=0),
+            updated=row.time("updated_at"),
+            merge_state=merge_state,
+            mergeability=self.mergeability(row, merge_state),
+            merge_commit=landed if state == "merged" else "",  # Until then, it is a test merge.
+        )
+
     def read_me(self) -> str:
         if login := self.get("/user", 403, every=SELDOM).text("login", "username"):
             return login
@@ -4030,24 +4051,46 @@ class Provider:
         """A pinned commit is still judged if its branch is deleted, but it must have had one."""
         try:
             return self.resolve(self.subject.ref)
-        except Failure as failure:
-            if failure.kind != "not_found" or self.client.pace.is_first:
+        except Failure:
+            if self.client.pace.is_first:
                 raise
             return ""
 
     def read_ci(self) -> CI:
-        if not self.pull:
-            return self.read_checks()
-        on_base = Worker(self.checks_elsewhere, self.pull.base)
-        return self.read_checks()._replace(on_base=on_base.result())
+        on_base = self.pull and Worker(self.checks_elsewhere, self.pull.base)
+        return self.read_checks()._replace(on_base=on_base.result() if on_base else [])
 
     def checks_elsewhere(self, ref: str = "", sha: str = "") -> Checks:
         """Returns what counts on the base, or on a queue's commit. No verdict rests on it."""
         subject = self.subject._replace(pr=0, ref=ref, sha=sha)
         other = type(self)(subject, self.client, every=SELDOM, tag="elsewhere")
-        with suppress(Failure):
-            return Count(other.read(Needs({HEAD, CHECKS})), subject, {}).counted
-        return []
+        return Count(other.read(Needs({HEAD, CHECKS})), subject, {}).counted
+
+    def check(self, key: str, row: Field, name: str, word: str, **more: Any) -> Check:
+        """Returns a run, a job or a status, given the host's word for how it stands."""
+        state = self.STATES.get(word or "pending", self.unknown_state)
+        conclusion = {"failed": "failure", "canceled": "cancelled"}.get(word, word)
+        began = row.time("run_started_at", "started_at", "created_at", default=NEVER)
+        ended = row.time("completed_at", "finished_at", "updated_at", default=began)
+        said = "output.title", "output.summary", "yaml_errors", "failure_reason", "description"
+        summary = joined("\n", *(row.text(path, limit=MAX_EXCERPT_CHARS) for path in said))
+        return Check(
+            key,
+            name,
+            state,
+            "" if state == RUNNING else conclusion,
+            row.text("html_url", "web_url", "target_url"),
+            began,
+            NEVER if state == RUNNING else ended,
+            summary[:MAX_EXCERPT_CHARS],
+            obstacle="awaits a manual start"
+            if word == "manual"
+            else f"ended as {quoted(word)}",
+            step=row.text("stage"),
+            is_behind=word == "created",
+            shown_at=row.url,
+            **more,
+        )
 
     def explain(self, rows: Rows) -> list[Object]:
         """Returns the rows of some failed checks, with whatever the host adds to them in time."""
@@ -4067,10 +4110,7 @@ class Provider:
             except Failure:
                 ending.append(CUT_SHORT)
 
-        limit = MAX_EXCERPT_CHARS - len(CUT_SHORT) - 1
-        if found := excerpt(
-            log_lines(pieces()), step_began, self.client.settings.redact, limit
-        ):
+        if found := excerpt(log_lines(pieces()), step_began, self.client.settings.redact):
             row["log"] = joined("\n", found, *ending)
 
 
@@ -4084,29 +4124,6 @@ def url_path(name: str, safe: str = "/") -> str:
 def meanings(words: dict[str, str]) -> dict[str, str]:
     """Turns a table of ours, each with the host's words for it, into one from theirs to ours."""
     return {word: ours for ours, theirs in words.items() for word in theirs.split()}
-
-
-def make_check(key: str, row: Field, name: str, state: str, conclusion: str) -> Check:
-    """Returns what runs, jobs and statuses have in common, on both hosts."""
-    began = row.time("run_started_at", "started_at", "created_at", default=NEVER)
-    ended = row.time("completed_at", "finished_at", "updated_at", default=began)
-    said = "output.title", "output.summary", "yaml_errors", "failure_reason", "description"
-    summary = joined("\n", *(row.text(path, limit=MAX_EXCERPT_CHARS) for path in said))
-    return Check(
-        key,
-        name,
-        state,
-        "" if state == RUNNING else conclusion,
-        row.text("html_url", "web_url", "target_url"),
-        began,
-        NEVER if state == RUNNING else ended,
-        summary[:MAX_EXCERPT_CHARS],
-        obstacle="awaits a manual start"
-        if conclusion == "manual"
-        else f"ended as {quoted(conclusion)}",
-        step=row.text("stage"),
-        shown_at=row.url,
-    )
 
 
 def make_event(kind: str, row: Field, **more: Json) -> Event:
@@ -4193,6 +4210,7 @@ class GitHub(Provider):
             RUNNING: "pending",
         }
     )
+    unknown_state = BLOCKED
     # https://docs.github.com/en/actions/reference/workflows-and-actions/events-that-trigger-workflows
     TRIGGERS = meanings(
         {
@@ -4212,7 +4230,6 @@ class GitHub(Provider):
         {
             "mergeable": "clean has_hooks",
             "unstable": "unstable",
-            "conflict": "dirty",
             "behind": "behind",
             "computing": "unknown",
         }
@@ -4220,25 +4237,12 @@ class GitHub(Provider):
 
     # -- Subjects
 
-    def read_pull(self, row: Field) -> PullRequest:
-        is_merged = row.at("merged", "merged_at")
-        merge_state = row.word_if_any("mergeable_state") or "unknown"
-        mergeability = self.MERGEABILITY.get(merge_state, "blocked")
-        if mergeability != "conflict" and not row.flag("mergeable"):
-            # A draft's state can hide its conflict.
-            mergeability = "computing" if row.at("mergeable").value is None else "conflict"
-        return PullRequest(
-            state="merged" if is_merged else row.word("state", like="open|closed"),
-            branch=row.word("head.ref", like=".+"),
-            base=row.word("base.ref", like=".+"),
-            draft=row.flag("draft"),
-            created=row.time("created_at", default=0),
-            updated=row.time("updated_at"),
-            merge_state=merge_state,
-            mergeability=mergeability,
-            # Until the merge, that is a test merge.
-            merge_commit=row.word_if_any("merge_commit_sha") if is_merged else "",
-        )
+    def mergeability(self, row: Field, merge_state: str) -> str:
+        if merge_state == "dirty" or row.at("mergeable").value is False:
+            return "conflict"  # A draft's state can hide its conflict.
+        if row.flag("mergeable"):
+            return self.MERGEABILITY.get(merge_state, "blocked")
+        return "computing"  # Until that is over, it is null.
 
     def resolve(self, revision: str, **how: Any) -> str:
         """The JSON would hold the whole diff, so this asks for the bare id."""
@@ -4283,7 +4287,7 @@ class GitHub(Provider):
     def head_ci(self) -> CI:
         """Reads the three lists side by side, and joins jobs to their runs by the check suite."""
         path = f"{self.repo}/actions/runs?head_sha={self.head}"
-        reading_runs = Worker(lambda: self.rows(path, 403, 404, inside=["workflow_runs"]))
+        reading_runs = Worker(lambda: self.rows(path, 403, 404, inside="workflow_runs"))
         statuses = Worker(self.statuses, self.head)
         rows = self.check_runs(self.head)
         runs = reading_runs.result()
@@ -4320,17 +4324,15 @@ class GitHub(Provider):
 
     def check_runs(self, sha: str, *refusals: int) -> Fields:
         return self.rows(
-            f"{self.repo}/commits/{sha}/check-runs", 403, *refusals, inside=["check_runs"]
+            f"{self.repo}/commits/{sha}/check-runs", 403, *refusals, inside="check_runs"
         )
 
     def statuses(self, sha: str, *refusals: int) -> Checks:
         """The combined status's own `state` ignores Actions, so only its rows are of use."""
         return [
-            self.check(f"status-{row.id}", row, row.name, row.word("state"))._replace(
-                is_status=True
-            )
+            self.check(f"status-{row.id}", row, row.name, row.word("state"), is_status=True)
             for row in self.rows(
-                f"{self.repo}/commits/{sha}/status", *refusals, inside=["statuses"]
+                f"{self.repo}/commits/{sha}/status", *refusals, inside="statuses"
             )
         ]
 
@@ -4367,29 +4369,25 @@ class GitHub(Provider):
             answer = self.query(ROLLUP_QUERY, digest(visible), sha=self.head)
             return answer.word_if_any("object.statusCheckRollup.state") or "missing"
         except Failure as failure:
-            if not failure.needs_person:
-                raise
-            return "refused too"
-
-    def check(self, key: str, row: Field, name: str, conclusion: str) -> Check:
-        return make_check(
-            key, row, name, self.STATES.get(conclusion or "pending", BLOCKED), conclusion
-        )
+            if failure.needs_person:
+                return "refused too"
+            raise
 
     def job(self, row: Field) -> Check:
         """A job of Actions is also a check run, with the same id."""
-        is_plain = row.at("output.annotations_count").value == 0
         return self.check(
-            f"job-{row.id}", row, row.name, row.word_if_any("conclusion")
-        )._replace(
+            f"job-{row.id}",
+            row,
+            row.name,
+            row.word_if_any("conclusion"),
             app=row.number("app.id"),
             is_executing=row.word("status") == "in_progress",
             job_path=f"{self.repo}/actions/jobs/{row.id}",
-            annotations_path="" if is_plain else f"{self.repo}/check-runs/{row.id}/annotations",
+            annotations_path=f"{self.repo}/check-runs/{row.id}/annotations",
         )
 
     def jobs(self, run: Field) -> Fields:
-        return self.rows(f"{self.repo}/actions/runs/{run.id}/jobs", inside=["jobs"])
+        return self.rows(f"{self.repo}/actions/runs/{run.id}/jobs", inside="jobs")
 
     def run(self, row: Field) -> Run:
         attempt = row.number("run_attempt") or 1
@@ -4398,16 +4396,18 @@ class GitHub(Provider):
         name = row.text("name", "path") or "workflow"
         is_over = row.text("status") == "completed"
         conclusion = row.word_if_any("conclusion") if is_over else ""
-        check = self.check(f"run-{row.id}-{attempt}", row, name, conclusion)
+        check = self.check(
+            f"run-{row.id}-{attempt}", row, name, conclusion, is_run=True, workflow=name
+        )
         if obstacle := self.awaited_approval(row, conclusion):
             check = check._replace(state=BLOCKED, obstacle=obstacle)
         elif is_over:  # GitHub refuses a re-run until then. This one works from any folder.
-            project = re.sub("^github.com/", "", f"{self.account.name}/{self.subject.project}")
+            project = f"{self.account.name}/{self.subject.project}"
             check = check._replace(rerun=f"gh run rerun {row.id} --failed -R {project}")
         is_scan = path.startswith("dynamic/github-code-scanning/")  # It shares Copilot's event.
         return Run(
             row.id,
-            check._replace(is_run=True, workflow=name),
+            check,
             order=(check.began, row.id, attempt),
             workflow=str(row.at("workflow_id").expect(int)),
             event=event,
@@ -4582,10 +4582,8 @@ class GitHub(Provider):
             reason = last.text("reason")
             if reason.lower() == "merged":  # A merge leaves the queue too.
                 return merging._replace(is_under_way=True)
-            if (
-                last.text("__typename") == "RemovedFromMergeQueueEvent"
-                and not merging.auto_merge
-            ):
+            was_removed = last.text("__typename") == "RemovedFromMergeQueueEvent"
+            if was_removed and not merging.auto_merge:
                 sha = last.word_if_any("beforeCommit.oid")
                 tested = self.checks_elsewhere(sha=sha) if sha else []
                 return merging._replace(ejected_for=reason, queue_checks=tested)
@@ -4609,8 +4607,9 @@ class GitHub(Provider):
             **more,
         )
         # A reaction does not move `updated_at`. It changes only the counts.
-        edited_at = row.time("updated_at", default=0)
-        return event._replace(edited_at=edited_at, tag=dump(counts) if counts else "")
+        return event._replace(
+            edited_at=row.time("updated_at", default=0), tag=dump(counts) if counts else ""
+        )
 
     def inline_comments(self) -> dict[int, Events]:
         """Returns them by the id of their review."""
@@ -4630,31 +4629,29 @@ class GitHub(Provider):
             by_review[row.number("pull_request_review_id")].append(event)
         return by_review
 
-    def review(self, row: Field) -> Event | None:
-        """An unsent review is listed to its author, and is no event yet."""
-        state = row.word("state").lower()
-        is_sent = state != "pending" and row.at("submitted_at")
-        return self.event("review", row, state=state) if is_sent else None
-
     def read_reviews(self) -> Stances:
         latest = {}
         rows = self.rows(f"{self.pull_path}/reviews")
         # Ids are in the order of drafting, and not of sending.
         for row in sorted(rows, key=lambda row: row.text("submitted_at")):
-            review = self.review(row)
-            if review and (state := review.data["state"]) != "commented":
+            state = row.word("state").lower()
+            if state != "commented" and row.at("submitted_at"):
+                review = self.event("review", row, state=state)
                 author = review.data["author"]
                 inline = self.inline_comments()[row.id] if state == "changes_requested" else ()
-                commit = row.text("commit_id")
                 latest[author] = Stance(
-                    review.id, author, review.data["bot"], state, commit, [review, *inline]
+                    review.id,
+                    author,
+                    review.data["bot"],
+                    state,
+                    row.text("commit_id"),
+                    [review, *inline],
                 )
         asked = self.record.any_rows("requested_reviewers")
         asked += self.record.any_rows("requested_teams")
-        requested = (
+        return list(latest.values()) + [
             Stance("", each.text("login", "slug"), False, "requested") for each in asked
-        )
-        return [*latest.values(), *requested]
+        ]
 
     def read_events(self) -> Events:
         issue = f"issues/{self.subject.pr}"
@@ -4664,10 +4661,14 @@ class GitHub(Provider):
         # The reviews are read later, so that each inline comment's is among them.
         for row in self.rows(f"{self.pull_path}/reviews"):
             drafted = inline.pop(row.id, [])
-            if review := self.review(row):  # A drafted comment is published with its review.
+            if row.at("submitted_at"):  # An unsent one is listed to its author too.
+                state = row.word("state").lower()
+                review = self.event("review", row, state=state)
+                # A drafted comment is published with its review.
                 events += (each._replace(at=max(each.at, review.at)) for each in drafted)
                 # A lone inline comment comes wrapped in an empty review, which is no event.
-                events += [review] if review.body or review.data["state"] != "commented" else []
+                if review.body or state != "commented":
+                    events.append(review)
         events += sum(
             inline.values(), [self.event("comment", row) for row in comments.result()]
         )
@@ -4683,11 +4684,11 @@ class GitHub(Provider):
 
     def with_reactions(self, event: Event) -> Event:
         """Who reacted takes a request for each comment, so it is asked only if the counts moved."""
-        folder = {"comment": "issues", "review_comment": "pulls"}.get(event.data["kind"])
         if self.needs.is_known(event):
             return event
-        if not folder or not event.tag:
+        if not event.tag:  # As with every review, since those cannot be reacted to.
             return event._replace(reactions=[])
+        folder = "issues" if event.data["kind"] == "comment" else "pulls"
         found = self.reactions(f"{folder}/comments/{number_of(event.id)}", in_reply_to=event.id)
         # The list can lag the counts. With the list's own tag, polls ask again until the two agree.
         return event._replace(reactions=found, tag=dump(reaction_counts(found)))
@@ -4731,13 +4732,14 @@ class GitLab(Provider):
         r"/(?P<pr>\d+)|-/pipelines/(?P<run>\d+)|-/commit/(?P<sha>[0-9a-f]+))(?:[/.].*)?)"
     )
 
-    STATES = {  # Any other status is still running.
+    STATES = {
         "success": PASSED,
         "failed": FAILED,
         "canceled": CANCELLED,
         "skipped": SKIPPED,
         "manual": BLOCKED,
     }
+    unknown_state = RUNNING
     TRIGGERS = meanings(
         {
             BY_PUSH: "push web api trigger pipeline chat external external_pull_request_event"
@@ -4763,25 +4765,13 @@ class GitLab(Provider):
 
     # -- Subjects
 
-    def read_pull(self, row: Field) -> PullRequest:
-        state = row.word("state", like="opened|locked|closed|merged")
-        merge_state = row.word_if_any("detailed_merge_status", "merge_status")
-        mergeability = self.MERGEABILITY.get(merge_state, "blocked")
+    def mergeability(self, row: Field, merge_state: str) -> str:
+        ours = self.MERGEABILITY.get(merge_state, "blocked")
         # One that has no changes, or has lost its branch, "has conflicts" too.
         is_empty = row.text("changes_count") in ("", "0") or merge_state == "commits_status"
-        if row.flag("has_conflicts") and mergeability != "computing" and not is_empty:
-            mergeability = "conflict"
-        landed = row.word_if_any("merge_commit_sha", "squash_commit_sha", "sha")
-        return PullRequest(
-            state=state if state in ENDINGS else "open",
-            branch=row.word("source_branch", like=".+"),
-            base=row.word("target_branch", like=".+"),
-            draft=row.flag("draft", "work_in_progress"),
-            updated=row.time("updated_at"),
-            merge_state=merge_state,
-            mergeability=mergeability,
-            merge_commit=landed if state == "merged" else "",
-        )
+        if row.flag("has_conflicts") and ours != "computing" and not is_empty:
+            return "conflict"
+        return ours
 
     def resolve(self, revision: str, **how: Any) -> str:
         path = f"{self.repo}/repository/commits/{url_path(revision, safe='')}"
@@ -4811,23 +4801,17 @@ class GitLab(Provider):
             raise Failure(
                 "auth", "Check that CI is on, and that the token's user may see pipelines."
             )
-        path = (
-            f"{self.pull_path}/pipelines"
-            if number
-            else f"{self.repo}/pipelines?sha={self.head}"
-        )
+        on_commit = f"{self.repo}/pipelines?sha={self.head}"
+        path = f"{self.pull_path}/pipelines" if number else on_commit
         rows = self.rows(path)
         if self.pull:  # The list is read later, and so has the last word.
             rows = self.testing_head(present([self.record.at("head_pipeline")]) + rows)
             ref = self.pull.branch
-        elif (
-            ref
-            and not self.how
-            and (number := self.find_pull(re.sub("^heads/", "", ref), project))
-        ):
-            rows += self.testing_head(
-                self.rows(f"{self.repo}/merge_requests/{number}/pipelines")
-            )
+        elif ref and not self.how:  # The pipelines of a branch's merge request count too.
+            number = self.find_pull(re.sub("^heads/", "", ref), project)
+            if number:
+                listed = self.rows(f"{self.repo}/merge_requests/{number}/pipelines")
+                rows += self.testing_head(listed)
         own = {f"refs/merge-requests/{number}": ref}
         runs = [
             run._replace(branch=own.get(run.branch, run.branch))
@@ -4894,13 +4878,7 @@ class GitLab(Provider):
     def state(self, row: Field) -> str:
         return self.STATES.get(row.word("status"), RUNNING)
 
-    def check(self, key: str, row: Field, name: str) -> Check:
-        status = row.word("status")
-        conclusion = {"failed": "failure", "canceled": "cancelled"}.get(status, status)
-        check = make_check(key, row, name, self.state(row), conclusion)
-        return check._replace(is_behind=status == "created")
-
-    def run(self, row: Field, depth: int = 0) -> Run:
+    def run(self, row: Field, depth: int = 0, name: str = "pipeline") -> Run:
         """Returns a pipeline with its jobs, among them its children's."""
         path = f"{self.project_of(row)}/pipelines/{row.id}"
         record = row
@@ -4913,7 +4891,7 @@ class GitLab(Provider):
             record = self.get(path, 403, 404, tag=digest(row.value)) or row
         # A retry keeps the pipeline's id.
         key = f"pipeline-{row.id}-{record.text('finished_at', 'updated_at')}"
-        whole = self.check(key, record, record.text("name") or "pipeline")
+        whole = self.check(key, record, record.text("name") or name, record.word("status"))
         jobs = self.jobs(path, record, depth)
         # A pipeline may pass as soon as it has started its children, but it is no better than they.
         for state in FAILED, RUNNING:
@@ -4949,9 +4927,10 @@ class GitLab(Provider):
         )
         # The list of statuses has the jobs too.
         known = {row.name for row in rows + triggers.result()}
-        outside = {row.name: row for row in statuses.result() if row.name not in known}
         return sum(below, jobs) + [
-            self.job(row, pipeline)._replace(is_status=True) for row in outside.values()
+            self.job(row, pipeline)._replace(is_status=True)
+            for row in statuses.result()
+            if row.name not in known
         ]
 
     def trigger_jobs(self, path: str) -> Fields:
@@ -4965,7 +4944,7 @@ class GitLab(Provider):
         rows = self.rows(f"{commit}/statuses?pipeline_id={pipeline.id}", 401, 403, 404)
         if rows is REFUSED:
             self.note = self.note or "External statuses could not be listed."
-        return [row for row in by_id(rows) if row.number("pipeline_id") in (0, pipeline.id)]
+        return [row for row in rows if row.number("pipeline_id") in (0, pipeline.id)]
 
     def triggered(self, trigger: Field, parent: Field, depth: int) -> Checks:
         """Returns what counts for a trigger job.
@@ -4981,8 +4960,7 @@ class GitLab(Provider):
         )
         if not is_child or depth == 2 or self.how:
             return [job]
-        run = self.run(child, depth + 1)
-        run = run._replace(check=run.check._replace(name=job.name))
+        run = self.run(child, depth + 1, job.name)
         checks = checks_of(as_it_will_end(run, self.account.host_time()))
         if trigger.flag("allow_failure"):
             checks = list(map(as_optional, checks))
@@ -4991,8 +4969,10 @@ class GitLab(Provider):
         return checks
 
     def job(self, row: Field, pipeline: Field) -> Check:
-        check = self.check(f"job-{row.id}", row, row.name)
-        check = check._replace(is_executing=row.word("status") == "running")
+        status = row.word("status")
+        check = self.check(
+            f"job-{row.id}", row, row.name, status, is_executing=status == "running"
+        )
         if check.is_behind and self.state(pipeline) not in UNFINISHED:
             return skipped(check)  # It was never reached, and stays `created`.
         is_forgiven = self.state(pipeline) == PASSED and check.state != FAILED
@@ -5048,8 +5028,9 @@ class GitLab(Provider):
             is_outdated=notes[0].text("position.head_sha") not in ("", self.head),
         )
 
-    def is_bot(self, user: Field) -> bool:
+    def is_by_bot(self, row: Field) -> bool:
         """Only a user's own record says, and that never changes. It has a low limit of its own."""
+        user = row.at("user", "author")
         if record := user and self.get(
             f"/users/{user.id}",
             401,
@@ -5078,10 +5059,8 @@ class GitLab(Provider):
         for state, rows in by_state.items():
             for row in rows:
                 author = row.text("user.username") or "ghost"
-                key = joined(
-                    " ", author, row.text("approved_at")
-                )  # Only newer servers say when.
-                is_bot = state != "requested" and self.is_bot(row.at("user"))
+                key = joined(" ", author, row.text("approved_at"))  # Newer servers say when.
+                is_bot = state != "requested" and self.is_by_bot(row)
                 latest[author] = Stance(key, author, is_bot, state)
         # A change request outlives its reviewer.
         if self.record.text("detailed_merge_status") == "requested_changes" and not objections:
@@ -5099,16 +5078,15 @@ class GitLab(Provider):
         return f"{self.record.text('web_url')}#note_{note.id}"
 
     def note_event(self, row: Field) -> Event:
-        is_inline = row.text("type") == "DiffNote"
-        kind = "review_comment" if is_inline else "comment"
-        code = code_of(row.at("position")) if is_inline else None
+        kind = "review_comment" if row.text("type") == "DiffNote" else "comment"
+        code = code_of(row.at("position"))  # Empty for any other note.
         event = make_event(kind, row, bot=False, url=self.note_url(row), code=code)
         updated = row.time("updated_at")  # An emoji moves it, so it does not mean an edit.
         event = event._replace(tag=row.text("updated_at") if updated != event.at else "")
         is_open = row.flag("resolvable") and not row.flag("resolved")
         if self.needs.is_known(event) and not (is_open and MERGING in self.needs.parts):
             return event
-        event.data["bot"] = self.is_bot(row.at("author"))
+        event.data["bot"] = self.is_by_bot(row)
         if REACTIONS not in self.needs.parts:
             return event
         path = f"{self.pull_path}/notes/{row.id}"
@@ -5122,9 +5100,7 @@ class GitLab(Provider):
 
     def emoji(self, path: str, **more: Json) -> Events:
         return [
-            make_event(
-                "reaction", row, bot=self.is_bot(row.at("user")), content=row.name, **more
-            )
+            make_event("reaction", row, bot=self.is_by_bot(row), content=row.name, **more)
             for row in self.rows(f"{path}/award_emoji", 404)
         ]
 

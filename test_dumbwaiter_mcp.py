@@ -5460,7 +5460,7 @@ class MergeQueueTest(SubjectStory):
         answer = self.fake.views[0].graphql({"owner": "acme", "name": "widgets", "number": 42}).body
         for body, kind in [
             ({"errors": [{"type": "FORBIDDEN", "message": "Resource not accessible"}]}, "auth"),
-            ({"data": {"repository": None}, "errors": [{"type": "NOT_FOUND", "message": "No such"}]}, "not_found"),
+            ({"data": {"repository": None}, "errors": [{"type": "NOT_FOUND", "message": "No such"}]}, "auth"),
             ({**answer, "errors": [{"message": "Something went wrong"}]}, "unavailable"),
             ({"data": {"repository": {"pullRequest": {}}}}, "unavailable"),
         ]:
