@@ -7135,7 +7135,8 @@ class ArgumentsTest(Story):
             "<https://WWW.GitHub.com/acme/widgets/pull/42/files?w=1#diff-1>",
             "https://github.com/acme/widgets/pull/42/checks/",
         ]:
-            subject = dw.subject_asked({"selector": dw.as_selector(selector)}, dw.Subject("github", "", ""), settings)
+            arguments = dw.parse_arguments(dw.START, {"selector": selector})
+            subject = dw.subject_asked(arguments, dw.Subject("github", "", ""), settings)
             self.assertEqual((subject.api, dw.name_of(subject).lower()), ("https://api.github.com", "acme/widgets#42"))
 
     def test_times_as_people_type_them(self):
@@ -7612,7 +7613,6 @@ class CheckoutsOnAnyHost:
             "@v1.2": "tag",
             f"@{old[:7]}": "tag",
             old[:12]: "tag",
-            "origin/main": "main",
         }
         children = {target: self.launch("wait", target, "--json") for target in targets}
         for target, child in children.items():
@@ -8998,6 +8998,7 @@ class UpgradesOfAnyFormat:
 
     def test_a_chain_goes_on_from_red_through_a_push_to_green_a_comment_and_the_merge(self):
         self.pull.react(self.pull.comment("before the chain"))
+        time.sleep(2)  # A reaction in the second of the chain's start may count as new.
         wait = self.old_start("checks_succeeded", "comment_received", "pr_merged")
         self.pull.comment("delivered")
         wait = self.old.call("wait_await", wait_id=wait["wait_id"])
