@@ -41,7 +41,7 @@ wait again. When the stored wait is final, the tool returns it, and the reply go
 A new condition is a row of CONDITIONS (8) and a function that finds its facts (11 to 13). A new
 host is a subclass of Provider (16), named in PROVIDERS (18).
 
-Strings with a fixed meaning:
+Words with a fixed meaning:
 
     host     GitHub or GitLab. The program that starts this server is the client.
     subject  What a wait is about: a pull request, a branch or tag, a commit or a run.
@@ -248,8 +248,8 @@ def side_by_side(work: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
 # https://modelcontextprotocol.io/specification
 #
 # The client starts this program, and writes one JSON message to a line of its stdin. A message with
-# an id is a request, and gets exactly one reply on stdout, unless it is cancelled. A tool's
-# call goes through serve, receive, reply, handle, dispatch and call_tool, in that order.
+# an id is a request, and gets exactly one reply on stdout, unless it is cancelled. A tool's call
+# goes through serve, receive, reply, handle, dispatch and call_tool, in that order.
 #
 # Nothing but messages goes to stdout, and a call that blocks never delays another.
 
@@ -710,9 +710,8 @@ class Tools:
         self.engine.refresh(wait.id, call, STATUS_SECS)
         pace = self.engine.paces[wait.id]
         since = wait.alarms[-1][0] if wait.alarms else 0
-        if wait.pending and (
-            pace.needs_person(since) or pace.has_lasted(self.settings.grace, since)
-        ):
+        is_stuck = pace.needs_person(since) or pace.has_lasted(self.settings.grace, since)
+        if wait.pending and is_stuck:
             wait = wait._replace(alarms=[*wait.alarms, [time.time(), self.answer(wait).result]])
             try:
                 self.store.add_alarm(wait)
@@ -855,7 +854,7 @@ class Engine:
             verdict = judge(wait, provider.read(needs_of(wait)), self.settings)
             if verdict.is_irreversible and verdict.gist != first.gist:
                 # They disagree. The wait stays as it was, and is polled again soon.
-                verdict = Verdict(wait, verdict.failure, ripens_in=0)
+                verdict = Verdict(wait, verdict.failure, has_news=True)
 
         # A final result brings the logs of its failed checks.
         add_logs(verdict, provider.explain(verdict.wants_logs))
@@ -1305,9 +1304,8 @@ class Client:
         reply = self.replies.get(key) or self.reusable(key, url, cached, ask)
         if not reply:
             self.take_turn(ask)
-            reply = self.within(
-                time.monotonic() + MAX_REPLY_SECS, self.exchange, url, cached, ask
-            )
+            deadline = time.monotonic() + MAX_REPLY_SECS
+            reply = self.within(deadline, self.exchange, url, cached, ask)
         if reply.status != 200:
             self.accept_refusal(key, reply, cached, ask)
             return reply, Field(None, url)
@@ -1855,7 +1853,7 @@ class Scene:
         self.facts: dict[str, Fact] = {}  # By key.
         self.reported = set(wait.memory.reported)
         self.timers: Object = {}
-        self.ledger = Ledger(*copy_of(wait.ledger))
+        self.ledger = copy.deepcopy(wait.ledger)
         self.running: Checks = []
         self.blockers: Strings = []
         self.details: Object = {}  # For the result.
@@ -2488,7 +2486,8 @@ def find_checks(scene: Scene) -> None:
             scene.reported.discard(scene.key("red", check.id))
 
     since = since_for_checks(scene.wait)
-    has_begun = not_before(latest_start([*count.seen, *wholes(count.runs)]), since)
+    judged = [*checks, *filter(count.wants, wholes(count.runs))]
+    has_begun = not_before(latest_start(judged), since)
     failures = real_failures(checks, scene.running) if has_begun else []
     failed = find_failures(scene, failures)
     show_checks(scene, count, failed)
@@ -2841,9 +2840,11 @@ def with_baseline(wait: Wait, snapshot: Snapshot) -> Wait:
     """Notes the discussion at the start of a chain as seen."""
     if snapshot.events is None or not starts_from_now(wait):
         return wait
-    seen = {event.id: digest(visible(event)) for event in snapshot.events}
-    tags = {event.id: event.tag for event in snapshot.events}
-    return wait._replace(ledger=Ledger(seen, tags))
+    # A slow first read may hold what was said well after the start.
+    start = advanced(wait, snapshot).memory.host_began
+    old = [event for event in snapshot.events if event.at < start + 2]
+    seen = {event.id: digest(visible(event)) for event in old}
+    return wait._replace(ledger=Ledger(seen, {event.id: event.tag for event in old}))
 
 
 def entry_for(scene: Scene, event: Event, **more: Json) -> Json:
@@ -3097,7 +3098,7 @@ def blockers_of(scene: Scene, pull: PullRequest) -> Strings:
 
 
 def find_merge(scene: Scene, pull: PullRequest) -> None:
-    checks_allow = set(scene.blockers) <= {"no_checks"}
+    checks_allow = CHECKS in scene.parts and set(scene.blockers) <= {"no_checks"}
     scene.blockers = blockers = blockers_of(scene, pull)
     if "turn" in scene.awaited:
         scene.details["blockers"] = blockers  # Even if there are none.
@@ -3805,6 +3806,9 @@ def as_reply(response: Any, body: bytes, ask: Ask, client: Client) -> Reply:
         return Reply(status, f"{said}.{check} {client.account.advice(status)}")
     value = body.decode(errors="replace").strip() if ask.accept else json.loads(body)
     links = redact(",".join(response.headers.get_all("Link", ())))
+    last = re.search(r'[?&]page=(\d{1,9})[^>]*>; *rel="?last', links)
+    if last and int(last[1]) > MAX_PAGES:
+        raise too_many_pages(url)
     following = re.search(r'<([^<>]*)>; *rel="?next', links)
     return Reply(
         status,
@@ -4057,6 +4061,7 @@ class Provider:
         ended = row.time("completed_at", "finished_at", "updated_at", default=began)
         said = "output.title", "output.summary", "yaml_errors", "failure_reason", "description"
         summary = joined("\n", *(row.text(path, limit=MAX_EXCERPT_CHARS) for path in said))
+        obstacle = "awaits a manual start" if word == "manual" else f"ended as {quoted(word)}"
         return Check(
             key,
             name,
@@ -4066,9 +4071,7 @@ class Provider:
             began,
             NEVER if state == RUNNING else ended,
             summary[:MAX_EXCERPT_CHARS],
-            obstacle="awaits a manual start"
-            if word == "manual"
-            else f"ended as {quoted(word)}",
+            obstacle,
             step=row.text("stage"),
             is_behind=word == "created",
             shown_at=row.url,
@@ -4237,9 +4240,9 @@ class GitHub(Provider):
     def read_tip(self) -> str:
         source = self.record.text("head.repo.full_name")  # Null once a fork has been deleted.
         path = f"repos/{source}/git/ref/heads/{self.record.text('head.ref')}"
-        return source and self.get(f"/{url_path(path)}", 403, 404, 409, 451).word_if_any(
-            "object.sha"
-        )
+        if not source:
+            return ""
+        return self.get(f"/{url_path(path)}", 403, 404, 409, 451).word_if_any("object.sha")
 
     def find_pull(self, branch: str, source_project: str) -> int:
         owner = source_project.partition("/")[0]  # Without it, the filter is ignored.
@@ -4293,8 +4296,7 @@ class GitHub(Provider):
         ci = CI(
             attempts,
             others,
-            # A job that is in no listed run still shows that a workflow has run.
-            runs_may_be_late=not any(check.job_path for check in others),
+            runs_may_be_late=True,
             listed_at=self.first_page(f"{self.repo}/commits/{self.head}/check-runs"),
             note="Workflow runs could not be seen (Actions: read)." if runs is REFUSED else "",
         )
@@ -4829,9 +4831,11 @@ class GitLab(Provider):
 
     def testing_head(self, rows: Fields) -> Fields:
         """A merge request lists the pipelines of all its pushes. Some ran on a merge with the base."""
-        newest = {row.text("ref"): row for row in by_id(rows)}
-        on_head = [row for row in rows if row.word("sha") == self.head]
-        return on_head + list(filter(self.is_on_merge, newest.values()))
+        found = [row for row in rows if row.word("sha") == self.head]
+        by_ref = group_by(reversed(by_id(rows)), lambda row: row.text("ref"))
+        for newest_first in by_ref.values():
+            found += itertools.takewhile(self.is_on_merge, newest_first)
+        return found
 
     def is_on_merge(self, pipeline: Field) -> bool:
         """Whether a pipeline ran on a merge that was made from this head, and not an earlier one."""
@@ -4844,8 +4848,9 @@ class GitLab(Provider):
         )
         if self.head in commit.at("parent_ids").expect(list, []):
             return True
-        # A train may squash or rebase the head away. Then it must have begun after the last push.
-        return is_train(pipeline) and any(
+        # A train may squash or rebase the head away, and a merge's commit may be gone. Then the
+        # pipeline must have begun after the last push.
+        return (is_train(pipeline) or not commit) and any(
             push.text("head_commit_sha") == self.head
             and push.time("created_at") < pipeline.time("created_at")
             for push in self.get(f"{self.repo}/merge_requests/{found[1]}/versions").rows()[:1]
@@ -4967,10 +4972,10 @@ class GitLab(Provider):
         web = self.account.web
         home = re.fullmatch(rf"({re.escape(web)}/[\w./+-]+)/-/jobs/\d+", job.url)
         project = home[1] if home else f"{web}/{self.subject.project}"
+        is_ours = str(row.id) == self.client.settings.env.get("CI_JOB_ID")
         return job._replace(
             may_be_undone=True,  # Nothing says that it will be retried, but that is done at once.
-            is_own=job.is_executing
-            and str(row.id) == self.client.settings.env.get("CI_JOB_ID"),
+            is_own=job.is_executing and is_ours,
             job_path=f"{self.project_of(pipeline)}/jobs/{row.id}",
             rerun=f"glab ci retry {row.id} -R {project}",
         )
@@ -5531,6 +5536,7 @@ MISPLACED = {
     **dict.fromkeys(SELECTOR, "put it inside selector"),
     **dict.fromkeys(FILTERS, "it is a filter, so put it inside filters"),
     "conditions": "give them as any_of",
+    "filter": "it is called filters",
 }
 
 
@@ -5642,7 +5648,7 @@ Report the outcome together with its `wait_id`, so that anyone can read the resu
 | `failed` | Read `reason`. `checks.failed` has the log. `no_checks` and `checks_blocked` are no pass. |
 | `timeout` with `resumable` | Only the call timed out. Await the same id again. |
 | `timeout` with reason `expired` | The wait is over. Report it, or start another with `after`. |
-| an `auth` or `not_found` error | Give the user its message. Await the same id once it is mended. |
+| an `auth` or `not_found` error | Give the user its message. Once it is mended, await the id or start again. |
 | a `rate_limit` or `unavailable` error | Keep awaiting. It retries by itself. |
 | `unknown` | The id is not in this database. Try `wait_list`, else start again. |
 | no progress | That is normal: many clients hide it. The final result holds everything. |
@@ -5839,9 +5845,8 @@ def main(argv: Strings | None = None) -> int:
     environ = dict(os.environ)
     for name, value in environ.items():
         # Python reads these itself, and takes a blank one to mean no certificates, or no proxy.
-        if re.fullmatch(r"(?i)SSL_CERT_(FILE|DIR)|(https?|no)_proxy", name) and not is_set(
-            value
-        ):
+        is_pythons = re.fullmatch(r"(?i)SSL_CERT_(FILE|DIR)|(https?|no)_proxy", name)
+        if is_pythons and not is_set(value):
             del os.environ[name]
     streams: Any = sys.stdout, sys.stderr
     for stream in streams:  # A pipe would get the locale's encoding.
@@ -5953,9 +5958,8 @@ def database_with(wait_id: str) -> str:
     for path in filter(os.path.isfile, paths):
         # Not through Store, which would upgrade a database that is none of this command's business.
         with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(path)) as db:
-            if db.execute(
-                "SELECT 1 FROM waits WHERE id = ?", [WAIT_ID.parse(wait_id)]
-            ).fetchall():
+            query = "SELECT 1 FROM waits WHERE id = ?"
+            if db.execute(query, [WAIT_ID.parse(wait_id)]).fetchall():
                 return str(path)
     return ""
 
