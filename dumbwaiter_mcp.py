@@ -1331,12 +1331,12 @@ class Client:
             return cached if age < min(HOUR, 10 * has_stood) else None
         if ask.every or (pace.live and url not in pace.live):
             # It is wanted once in a period. Each address has its own phase in that, or they would
-            # all fall due together. Under load it waits longer, to leave room for the live lists.
+            # all fall due together. Under load the period grows, to leave room for the live lists.
             # A period of NEVER does not come round.
-            period = (ask.every or 1) * self.settings.poll_max
+            stretch = min(1 + pace.slowed // 1.5, 12 if ask.every == SELDOM else 3)
+            period = (ask.every or 1) * self.settings.poll_max * stretch
             phase = int(digest(url)[:8], 16) / 1000
-            under_load = min(15 * pace.slowed, HOUR if ask.every == SELDOM else 3 * period)
-            if age < max((now + phase) % period, under_load):
+            if age < (now + phase) % period:
                 return cached
         # It is due, unless another wait has just asked. If not, all who share it find it stale at
         # once, and the one that re-dates it asks for them all.
@@ -3230,6 +3230,7 @@ SCRIPT_SECTION = re.compile(r"section_start:\d+:(?:step|build)_script")
 CLEANUP = re.compile(
     r"Post job cleanup|section_start:\d+:(?:after_script|\w{1,30}_on_failure|cleanup_file)"
 )
+MARKS = "##[", "section_", "Post job"
 ERROR_MARKS = "##[error]", "ERROR: Job failed"
 
 
@@ -3263,6 +3264,8 @@ class StepLog:
         self.hints: Object = {}
 
     def add(self, text: str) -> None:
+        if not text:
+            return
         self.count += 1
         line = Line(self.count, text)
         sounds_bad = not BAD_WORDS.isdisjoint(text.encode().translate(WORDS_ONLY).split())
@@ -3324,6 +3327,10 @@ def log_steps(lines: Iterable[str]) -> Iterator[StepLog]:
             now = stamp[1]
             line = line[stamp.end() :]
         line = printable(line).rstrip()
+        if not (command or skip_until or line.startswith(MARKS)):  # As with nearly every line.
+            step.ended = now
+            step.add(line)
+            continue
         # Tools open groups too, but only the runner follows the title with its script or settings.
         is_echo = command and line in (command, "with:", "env:", "##[endgroup]")
         if is_echo or SCRIPT_SECTION.match(line):
@@ -3339,8 +3346,7 @@ def log_steps(lines: Iterable[str]) -> Iterator[StepLog]:
             step.ended = now
         if line.startswith(skip_until or ""):
             skip_until = ()
-            if line := RUNNERS_MARK.sub("", line):
-                step.add(line)
+            step.add(RUNNERS_MARK.sub("", line))
     yield step
 
 
