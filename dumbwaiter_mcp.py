@@ -1333,7 +1333,7 @@ class Client:
             # It is wanted once in a period. Each address has its own phase in that, or they would
             # all fall due together. Under load the period grows, to leave room for the live lists.
             # A period of NEVER does not come round.
-            stretch = min(1 + pace.slowed // 1.5, 12 if ask.every == SELDOM else 3)
+            stretch = min(1 + int(pace.slowed), 12 if ask.every == SELDOM else 4)
             period = (ask.every or 1) * self.settings.poll_max * stretch
             phase = int(digest(url)[:8], 16) / 1000
             if age < (now + phase) % period:
@@ -3894,7 +3894,7 @@ class Provider:
     renew_command = ""  # and those with which it renews one that has run out.
     rights: str  # What a token needs.
     headers: Object
-    requests_per_interval: int  # The budget, for each minimum interval.
+    requests_per_interval: float  # The budget, for each minimum interval.
     path_of: Callable[..., str]  # Where the API has a project,
     pulls: str  # and below that, its pull requests
     runs: str  # and its runs.
@@ -4182,7 +4182,7 @@ class GitHub(Provider):
     rights = "read access to Pull requests, Contents, Commit statuses, Actions and Checks"
     # The next version of the API drops merge_commit_sha.
     headers = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
-    requests_per_interval = 9  # It throttles a token at 900 reads a minute, 304s included.
+    requests_per_interval = 9.5  # It throttles a token at 900 reads a minute, 304s included.
     path_of = "/repos/{}".format
     pulls = "pulls"
     runs = "actions/runs"
