@@ -1333,7 +1333,7 @@ class Client:
             # It is wanted once in a period. Each address has its own phase in that, or they would
             # all fall due together. Under load the period grows, to leave room for the live lists.
             # A period of NEVER does not come round.
-            stretch = min(1 + int(pace.slowed), 12 if ask.every == SELDOM else 4)
+            stretch = min(1 + int(pace.slowed), NEVER if ask.every == SELDOM else 4)
             period = (ask.every or 1) * self.settings.poll_max * stretch
             phase = int(digest(url)[:8], 16) / 1000
             if age < (now + phase) % period:
