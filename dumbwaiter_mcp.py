@@ -2583,7 +2583,7 @@ def find_done(scene: Scene, failed: Checks, settles_in: float) -> None:
     # The failures are part of what these are about, so that a re-run which fails again is news.
     about = digest(sorted(check.id for check in failed))
     says = f"the checks have finished, and {names_of(failed)} failed on {scene.commit}"
-    scene.find("ended", says, about)
+    scene.find("ended", "the checks have finished, and are red", about)
     scene.find("done", says, about, settles_in)
 
 
@@ -6036,8 +6036,8 @@ def has_gone_well(result: Json) -> bool:
 
 
 def print_result(result: Json, as_json: bool) -> None:
-    text = json.dumps(result) if as_json else "\n".join(result_lines(result))
-    print(printable(text), flush=True)
+    for line in [json.dumps(result)] if as_json else result_lines(result):
+        print(printable(line), flush=True)
     if "error" in result:
         to_stderr(printable(f"dumbwaiter: {result['error']['message']}"))
     if "resumable" in result:
