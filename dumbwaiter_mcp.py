@@ -1477,6 +1477,7 @@ class Check(NamedTuple):
     summary: str = ""  # What it says of itself.
     obstacle: str = ""  # Why it is blocked, as words that follow its name.
     workflow: str = ""  # The name of a job's run.
+    child: str = ""  # The child pipeline that it is in. Namesakes in two are different jobs.
     step: str = ""
     app: int = 0  # Who reported it, where the host says.
     is_status: bool = False  # From outside, and known only by its name.
@@ -1569,6 +1570,7 @@ class Merging(NamedTuple):
     threads: Sequence[Thread] = ()
     must_resolve: bool | None = False  # Whether open threads stop the merge. None if hidden.
     ejected_for: str | None = None  # The host's reason, if the queue has put it out.
+    queue_commit: str = ""  # That commit, which tells one ejection from the next.
     queue_checks: Checks = []  # Of the commit that the queue tested.
 
 
@@ -2196,7 +2198,10 @@ def as_it_will_end(run: Run, now: float) -> Run:
         jobs = [job for job in jobs if job.state != RUNNING or job.name not in ended]
         jobs = blocked(jobs, "never ended, though its run has")
     is_own = any(job.is_own for job in jobs)
-    if is_own:  # Neither this process's job nor its run can end before the wait does.
+    # Hosts call a run a success when all that it did was skip.
+    only_skipped = jobs and {job.conclusion for job in jobs} <= {"skipped", "neutral"}
+    # And neither this process's job nor its run can end before the wait does.
+    if is_own or (whole.state == PASSED and only_skipped):
         whole = skipped(whole)
     jobs = [
         job._replace(workflow=whole.workflow, state=SKIPPED if job.is_own else job.state)
@@ -2273,9 +2278,7 @@ def checks_of(run: Run) -> Checks:
     checks = list(run.jobs)
     state = run.check.state
     is_explained = having(checks, state, FAILED if state == CANCELLED else state)
-    # Hosts call a run a success when all that it did was skip.
-    only_skipped = checks and {job.conclusion for job in checks} <= {"skipped", "neutral"}
-    if not (state == SKIPPED or is_explained or (state == PASSED and only_skipped)):
+    if not (state == SKIPPED or is_explained):
         checks.append(run.check)
     return [check._replace(role=run.role) for check in checks]
 
@@ -2339,9 +2342,9 @@ def unreplaced(run: Run, runs: Runs) -> Iterator[Check]:
     """Yields those of a run's checks that no later run or attempt has replaced."""
     later = [each for each in runs if lane(each) == lane(run) and each.order > run.order]
     later = [each for each in later if each.role != SIDE or each.id == run.id]
-    later_jobs = group_by(jobs_of(later), lambda job: job.name)
+    later_jobs = group_by(jobs_of(later), lambda job: (job.child, job.name))
     for check in checks_of(run):
-        again = wholes(later) if check.is_run else later_jobs[check.name]
+        again = wholes(later) if check.is_run else later_jobs[check.child, check.name]
         if not is_replaced(check, again):
             # A run that is going may yet replace it.
             is_in_doubt = check.state not in (PASSED, SKIPPED) and any(map(is_going, later))
@@ -2427,15 +2430,18 @@ class Count:
     def to_come(self) -> Iterator[Check]:
         """Yields the runs that may yet queue a job which is asked for by name.
 
-        Any may queue a match for a wildcard. Or the job has passed in another run of the workflow.
+        Any may queue a match for a wildcard. Or the job has passed in another run of the workflow,
+        and then even a run that is blocked has yet to do it.
         """
-        for run in filter(is_going, self.runs) if self.is_by_name else ():
+        for run in self.runs if self.is_by_name else ():
             kin = jobs_of(each for each in self.runs if each.workflow == run.workflow)
             passed = filter(self.wants, having(kin, PASSED))
             expected = set(names(passed)).difference(names(run.jobs))
             is_shown = any(map(self.wants, having(run.jobs, RUNNING)))
-            if (self.has_wildcard or expected) and not is_shown:
+            if is_going(run) and (self.has_wildcard or expected) and not is_shown:
                 yield run.check._replace(state=RUNNING, role=run.role)
+            elif expected:
+                yield from having([run.check], BLOCKED)
 
     def missing_names(self) -> Iterator[str]:
         """Yields what must appear and has not. As on the host, another's check will not do."""
@@ -2681,7 +2687,7 @@ def find_stall(scene: Scene, kind: str, says: str, jobs: int = 0) -> str:
     """
     scene.progress.append(says)
     left = scene.timer(digest(scene.progress, jobs), scene.settings.grace)
-    return kind if scene.find(kind, says, ripens_in=left) else PENDING
+    return kind if scene.find(kind, says, digest(says), left) else PENDING
 
 
 # -- Whole runs
@@ -2833,7 +2839,7 @@ def starts_from_now(wait: Wait) -> bool:
 
 def visible(event: Event) -> str:
     """Returns an event's text without the hidden HTML comments, in which bots keep their state."""
-    return re.sub(r"(?s)<!--.*?(-->|\Z)", "", event.body)
+    return re.sub(r"(?s)(?<!`)<!--.*?(-->|\Z)", "", event.body)
 
 
 def with_baseline(wait: Wait, snapshot: Snapshot) -> Wait:
@@ -2873,9 +2879,9 @@ def marker_of(wait: Wait) -> str:
 
 
 def others_events(scene: Scene) -> Iterator[Event]:
-    """Yields every event and its reactions, less the agent's own comments."""
+    """Yields every event and its reactions, less the agent's own comments. A quote is not one."""
     for event in scene.snapshot.events or ():
-        if not event.body.rstrip().endswith(marker_of(scene.wait)):
+        if not re.search(rf"(?m)^(?!>).*{marker_of(scene.wait)}\s*\Z", event.body):
             yield event
         yield from event.reactions or ()
 
@@ -3140,14 +3146,14 @@ def stall_cause(scene: Scene) -> str:
 def find_merge_stall(scene: Scene) -> None:
     """A cause must stand, since a pull request is briefly in no queue as it joins or leaves one."""
     merging = scene.merging
-    cause = stall_cause(scene)
+    # But an ejection makes it the author's turn at once, and that must come with the reason.
+    is_urgent = "ejected" in scene.blockers and "turn" in scene.awaited
+    cause = "ejected" if is_urgent else stall_cause(scene)
     kind = f"stall_{cause}"
     if kind not in scene.awaited:
         return
-    # But an ejection makes it the author's turn at once, and that must come with the reason.
-    is_urgent = cause == "ejected" and "turn" in scene.awaited
     left = scene.timer(kind, 0 if is_urgent else scene.settings.settle)
-    if not scene.find(kind, f"the merge has stalled ({cause})", ripens_in=left):
+    if not scene.find(kind, f"the merge has stalled ({cause})", merging.queue_commit, left):
         return
     stall = non_empty(
         cause=cause,
@@ -3164,7 +3170,8 @@ def find_turn(scene: Scene) -> None:
     """Finds that nobody else has the move. It is a new fact whenever the blockers have changed."""
     blockers = ", ".join(scene.blockers)
     will_merge = scene.merging.auto_merge and not blockers
-    is_with_reviewer = awaits_reviewer(scene) and "draft" not in blockers
+    can_catch_up = "behind" in blockers and scene.stances["approved"]
+    is_with_reviewer = awaits_reviewer(scene) and not ("draft" in blockers or can_catch_up)
     if "turn" not in scene.awaited or PENDING in blockers or will_merge or is_with_reviewer:
         return
     # What the host has not explained, it may be about to clear.
@@ -3407,8 +3414,8 @@ ADVICE = {  # By topic, the most urgent first. {again} is the call that continue
     "changes_requested": "Make the requested changes, push, ask for review, then call {again}.",
     "threads": "Answer and resolve the open threads, then call {again}.",
     "draft": "Finish the draft, and mark it as ready for review, then call {again}.",
-    "review": "Ask someone to review it, then call {again}.",
     "behind": "Update the branch with its base and push, then call {again}.",
+    "review": "Ask someone to review it, then call {again}.",
     "auto_merge_off": "Turn auto-merge on, or merge it, if that is your job, then call {again}.",
     "head_mismatch": "Find out why head_sha is not your commit, and mend that, then call {again}.",
     "mergeable": "Merge head_sha, or set it to merge, if that is your job, then call {again}.",
@@ -4333,7 +4340,8 @@ class GitHub(Provider):
         for row in by_id(rows):
             check = self.job(row)
             if not is_of_actions(row) or row.text("output.title") or row in posted:
-                check = check._replace(job_path="")  # It is no job, and has no log.
+                # It is no job, and has no log. An app may run it again under the same id.
+                check = check._replace(id=f"{check.id}-{check.began}", job_path="")
             newest[check.job_path or (check.app, check.name)] = check
         return list(newest.values())
 
@@ -4577,7 +4585,9 @@ class GitHub(Provider):
             if was_removed and not merging.auto_merge:
                 sha = last.word_if_any("beforeCommit.oid")
                 tested = self.checks_elsewhere(sha=sha) if sha else []
-                return merging._replace(ejected_for=reason, queue_checks=tested)
+                return merging._replace(
+                    ejected_for=reason, queue_commit=sha, queue_checks=tested
+                )
         return merging
 
     # -- Reviews and comments
@@ -4823,15 +4833,11 @@ class GitLab(Provider):
     def worth_reading(self, rows: Fields) -> Iterator[Field]:
         """Leaves out the pipelines that a later one replaces whole, which spares reading their jobs.
 
-        Those have passed, or are no tests, or ran on a merge train and so cannot be retried.
+        Those are no tests, or ran on a merge train and so cannot be retried.
         """
         newest = {self.lane(row): row for row in rows if row.word("status") != "skipped"}
         for row in rows:
-            may_go = (
-                row.word("status") == "success"
-                or self.trigger(row) == BY_OTHER
-                or is_train(row)
-            )
+            may_go = self.trigger(row) == BY_OTHER or is_train(row)
             if not may_go or newest.get(self.lane(row), row) is row:
                 yield row
 
@@ -4960,7 +4966,7 @@ class GitLab(Provider):
             checks = list(map(as_optional, checks))
         if run.check.state == BLOCKED and job.state == RUNNING:  # It waits, optional or not.
             checks += blocked([job], "follows a manual job")
-        return checks
+        return [check._replace(child=f"{job.name}/{check.child}") for check in checks]
 
     def job(self, row: Field, pipeline: Field) -> Check:
         status = row.word("status")

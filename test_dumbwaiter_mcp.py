@@ -4617,6 +4617,21 @@ class WhatCountsOnAnyHost:
 
 
 class GitHubWhatCountsTest(WhatCountsOnAnyHost, RuleStory):
+    def test_a_run_that_only_skipped_does_not_replace_one_that_ended_before_it_had_jobs(self):
+        for result in "startup_failure", "cancelled":
+            with self.scene(result) as pull:
+                pull.job("lint", "success", pull.run("Lint"))
+                pull.run(result=result)
+                self.later()
+                pull.job("test", "skipped", pull.run(result="success"))
+                self.ends("red")
+
+    def test_the_push_runs_pass_does_not_stand_in_for_a_run_that_awaits_approval(self):
+        self.pull.required = ["test"]
+        self.pull.job("test", "success", self.pull.run(event="push"))
+        self.pull.run(result="action_required")
+        self.ends("checks_blocked", required_only=True)
+
     def test_since_is_not_met_by_a_check_that_the_filter_leaves_out(self):
         self.pull.job("release", "success", self.pull.run(name="Release"))
         self.later()
@@ -4895,6 +4910,14 @@ class GitLabWhatCountsTest(WhatCountsOnAnyHost, RuleStory):
                 self.later()
                 pull.job("test", "success", pull.run(**second))
                 self.ends("green")
+
+    def test_a_later_pipeline_does_not_erase_a_child_that_it_never_ran(self):
+        for result, answer in ("failure", "red"), (RUNNING, "pending"):
+            with self.scene(result) as pull:
+                pull.job("test", result, pull.trigger("frontend", pull.run(event="push")))
+                self.later()
+                pull.job("test", "success", pull.trigger("backend", pull.run(event="workflow_dispatch")))
+                self.ends(answer)
 
     def test_a_merged_results_pipeline_is_replaced_job_by_job(self):
         self.pull.job("e2e", "failure", self.pull.run(merge_commit=sha_of("first")))
@@ -5577,6 +5600,38 @@ class AttentionStory(RuleStory):
 
 
 class AttentionOnAnyHost:
+    def test_a_reply_above_a_quote_of_the_agent_is_news(self):
+        self.pull.inline("Why?")
+        self.arrange()
+        result = self.wakes(self.attend())
+        ours = f"Done. {re.search(MARKER, result['next'])[0]}"
+        self.pull.comment(ours, "agent")
+        wait = self.rests(self.go_on(result))
+        self.pull.comment(f"It still crashes.\n\n> {ours}", "bob")
+        self.assertIn("still crashes", self.bodies(self.wakes(wait))[0])
+
+    def test_a_bot_may_speak_of_an_html_comment(self):
+        self.arrange()
+        self.pull.bots.add("robot")
+        wait = self.attend()
+        self.pull.comment("`<!--` is never closed, and the query is unsafe", "robot")
+        self.assertIn("unsafe", self.bodies(self.wakes(wait))[0])
+
+    def test_another_block_on_the_same_head_is_news(self):
+        self.arrange()
+        staging = self.pull.hold("staging", "staging")
+        wait = self.rests(self.go_on(self.wakes(self.attend())))
+        self.pull.finish(staging)
+        self.pull.hold("production")
+        self.assertIn("production", self.wakes(wait)["summary"])
+
+    def test_behind_and_approved_wakes_though_a_second_reviewer_was_asked(self):
+        self.arrange(asked=["bob", "dave"])
+        self.pull.auto_merge = self.pull.is_behind = True
+        wait = self.attend()
+        self.pull.review("APPROVED")
+        self.assertIn("Update the branch", self.wakes(wait)["next"])
+
     # -- When it wakes
 
     def test_a_new_failure_wakes_once(self):
@@ -5861,6 +5916,33 @@ class AttentionOnAnyHost:
 
 
 class GitHubAttentionTest(AttentionOnAnyHost, AttentionStory):
+    def test_a_second_ejection_between_two_waits_is_news(self):
+        self.arrange(asked=[], required=0)
+        self.pull.job("e2e", "failure", self.pull.enqueue())
+        self.pull.dequeue()
+        first = self.wakes(self.attend(), ["ejected"])
+        self.pull.job("lint", "failure", self.pull.enqueue())
+        self.later(300)
+        self.pull.dequeue()
+        self.assertEqual(self.wakes(self.go_on(first), ["ejected"])["merge_stall"]["failed"][0]["name"], "lint")
+
+    def test_an_ejection_for_a_conflict_comes_with_its_reason(self):
+        self.arrange(asked=[], required=0)
+        self.pull.enqueue()
+        wait = self.rests(self.attend())
+        self.pull.dequeue("merge_conflict", False)
+        self.pull.conflicts = True
+        self.assertEqual(self.wakes(wait)["merge_stall"]["reason"], "merge_conflict")
+
+    def test_a_check_that_is_run_again_in_place_and_fails_is_news(self):
+        self.arrange()
+        check = self.pull.check("scan", "failure")
+        first = self.wakes(self.attend())
+        self.later(100)
+        check.at = self.fake.now()
+        self.pull.finish(check, "failure")
+        self.assertEqual(self.failed(self.wakes(self.go_on(first))), ["scan"])
+
     def test_it_needs_a_token(self):
         self.restart(GITHUB_TOKEN="")
         self.assertRegex(self.start("needs_attention")["error"]["message"], "GITHUB_TOKEN|gh auth login")
