@@ -8356,6 +8356,7 @@ class FaultsTest(Story):
     @unittest.skipUnless(sys.platform == "linux", "needs a cap on memory")
     def test_each_limit_holds_under_a_cap_on_memory(self):
         cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (200 << 20,) * 2)"
+        cap += "; import threading; threading.stack_size(1 << 20)"  # The cap counts a stack that is never touched.
         server = self.spawn(prelude=cap, poll_min_secs=0.1)
         for _ in range(250):
             server.child.stdin.write(b"x" * (1 << 20))
@@ -8377,7 +8378,7 @@ class FaultsTest(Story):
             fault.times = 0
         self.pull.job("test", "failure", log=lambda: [*[b"x" * (1 << 20)] * 250, b"\n##[error]at last"])
         result = server.call("wait_start", selector=self.selector, condition="checks_failed", timeout_secs=PATIENCE)
-        self.assertTrue(result["checks"]["failed"][0]["log"].endswith("at last"), result)
+        self.assertRegex(self.expect(result, "satisfied")["checks"]["failed"][0]["log"], r"at last\Z")
         numbers = "WITH RECURSIVE n(i) AS (SELECT 3 UNION SELECT i + 1 FROM n WHERE i < 10000)"
         self.sql(f"{numbers} INSERT INTO waits (id, status, ends) SELECT i, 'pending', 9e9 FROM n")
         self.assertIn(
@@ -8579,7 +8580,7 @@ class PollingTest(SubjectStory):
         self.pull.push()
         self.pull.finish(job, "failure")
         job = self.pull.job("test")
-        self.assertEqual(self.pending(self.poll(wait, 4))["head_sha"], self.pull.head)
+        self.assertEqual(self.pending(self.poll(self.poll(wait, 4), 2))["head_sha"], self.pull.head)
         self.keep_asking(wait, 40)
         self.pull.status("deploy", "failure")
         self.pull.finish(job)
