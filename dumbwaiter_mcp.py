@@ -931,12 +931,13 @@ class Engine:
 
     def poll_most_overdue(self, account: Account) -> None:
         """Starts one poll, if the engine's half of the budget allows."""
+        if self.store.owe(account.key, ENGINE):
+            return
         paces = self.paces
         idle = [
             each for each in self.store.pending(account.api) if not paces[each].polling.locked()
         ]
-        wait = idle and self.store.load(min(idle, key=lambda each: paces[each].due))
-        if wait and not self.store.owe(account.key, ENGINE):  # Its debt is paid.
+        if wait := idle and self.store.load(min(idle, key=lambda each: paces[each].due)):
             self.poll_if_due(wait, Call(), by_engine=True)
 
 
@@ -1300,7 +1301,7 @@ class Client:
     def fetch(self, url: str, ask: Ask) -> tuple[Reply, Field]:
         """Returns a reply and its JSON, from the cache or else from the host."""
         key = f"{self.account.key} {url} {ask.tag}"
-        cached = self.store.recall(key)
+        cached = self.replies.get(key) or self.store.recall(key)
         reply = self.replies.get(key) or self.reusable(key, url, cached, ask)
         if not reply:
             self.take_turn(ask)
@@ -1570,8 +1571,8 @@ class Merging(NamedTuple):
     threads: Sequence[Thread] = ()
     must_resolve: bool | None = False  # Whether open threads stop the merge. None if hidden.
     ejected_for: str | None = None  # The host's reason, if the queue has put it out.
-    queue_commit: str = ""  # That commit, which tells one ejection from the next.
-    queue_checks: Checks = []  # Of the commit that the queue tested.
+    queue_commit: str = ""  # What the queue tested, which tells one ejection from the next.
+    queue_checks: Checks = []  # Of that commit.
 
 
 class Event(NamedTuple):
@@ -2522,7 +2523,7 @@ def latest_start(checks: Checks) -> float:
 def show_checks(scene: Scene, count: Count, failed: Checks) -> None:
     """Describes the checks for the result, and for its summary."""
     checks = count.checks
-    unfinished = names(having(checks, RUNNING, BLOCKED)) + count.missing
+    unfinished = names(having(checks, *UNFINISHED)) + count.missing
     scene.details["checks"] = non_empty(
         state="pending",
         total=len(checks),
@@ -4876,7 +4877,7 @@ class GitLab(Provider):
     # -- A pipeline's checks
 
     def state(self, row: Field) -> str:
-        return self.STATES.get(row.word("status"), RUNNING)
+        return self.STATES.get(row.word("status"), self.unknown_state)
 
     def run(self, row: Field, depth: int = 0, name: str = "pipeline") -> Run:
         """Returns a pipeline with its jobs, among them its children's."""
