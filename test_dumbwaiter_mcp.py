@@ -47,7 +47,6 @@ import tempfile
 import threading
 import time
 import tracemalloc
-import types
 import unicodedata
 import unittest
 from datetime import datetime, timedelta, timezone
@@ -1772,10 +1771,9 @@ class Story(unittest.TestCase):
         return patcher.start()
 
     def restart(self, **settings):
-        read_settings = getattr(dw, "read_settings", dw.Settings)  # A simulation also drives release 1.1.0.
-        self.tools = dw.Tools(read_settings(self.fake.environment(self.db, **settings)))
+        self.tools = dw.Tools(dw.Settings(self.fake.environment(self.db, **settings)))
         self.addCleanup(self.tools.engine.close)
-        if self.keeps_connections and hasattr(dw, "create_private"):
+        if self.keeps_connections:
             self.keep_connections(self.tools.store)
         return self.tools
 
@@ -1807,9 +1805,7 @@ class Story(unittest.TestCase):
         self.said = []
         answer = self.tools.call(tool, arguments, dw.Call(self.said.append))
         self.is_error = answer.is_error
-        if read and hasattr(self.tools, "report"):  # Release 1.1.0.
-            self.tools.report(answer)
-        elif read:
+        if read:
             with self.tools.delivering([answer]):
                 pass
         self.assertLess(len(dw.dump(answer.result)), 12_000)
@@ -2927,7 +2923,8 @@ class GitHubTest(OnAnyHost, Story):
     def test_unstable_is_not_mergeable_and_says_why(self):
         self.pull.merge_state = "unstable"
         self.pull.job("test", "success")
-        wait = self.pending(self.start("pr_mergeable"), "the merge state is unstable")
+        wait = self.pending(self.outcome(self.start("pr_mergeable")), "the merge state is unstable")
+        self.assertEqual(wait["checks"]["state"], "success")
         self.pull.merge_state = "has_hooks"
         self.expect(self.poll(wait), "satisfied")
 
@@ -5915,7 +5912,58 @@ class AttentionOnAnyHost:
         self.assertRegex(" ".join(self.seen_through(wait).get("next", "") for wait in waits), RE_RUN)
 
 
-class GitHubAttentionTest(AttentionOnAnyHost, AttentionStory):
+class ThinSpotsOnAnyHost:
+    """Rules that no other story depends on."""
+
+    def on_second_read(self, happen):
+        """Lets something happen between the two reads of the next poll."""
+        reads = itertools.count(1)
+        self.fake.fail("/42$", lambda handler: next(reads) == 2 and happen() and None)
+
+    def test_a_new_base_starts_the_settling_again(self):
+        job = self.pull.job("test")
+        wait = self.poll(self.start("checks_succeeded"))
+        self.pull.finish(job)
+        self.pull.base, self.pull.updated = "release", self.fake.now() + 31
+        self.assertEqual(self.stays(wait, 31, 10)["checks"]["passed"], 1)
+        self.expect(self.poll(wait), "satisfied")
+
+    def test_a_head_in_doubt_is_a_blocker(self):
+        self.arrange(asked=[], required=0)
+        self.pull.push(landed=False)
+        self.assertEqual(self.stays(self.attend(), 31)["blockers"], ["checks_pending"])
+
+    def test_two_reads_that_disagree_on_the_head_decide_nothing(self):
+        wait = self.start("head_changed")
+        self.pull.push()
+        self.on_second_read(self.pull.push)
+        self.pending(self.poll(wait))
+        self.assertEqual(self.expect(self.poll(wait), "satisfied")["head_sha"], self.pull.head)
+
+    def test_two_reads_that_disagree_on_being_ready_decide_nothing(self):
+        self.arrange(asked=[], required=0)
+        self.pull.is_behind = True
+        self.on_second_read(lambda: setattr(self.pull, "is_behind", False))
+        self.wakes(self.pending(self.attend()), [])
+
+
+class GitHubAttentionTest(AttentionOnAnyHost, ThinSpotsOnAnyHost, AttentionStory):
+    def test_it_is_not_ready_while_graphql_shows_another_head(self):
+        self.arrange(asked=[], required=0)
+        answer = self.fake.views[0].graphql({"owner": "acme", "name": "widgets", "number": 42})
+        answer.body["data"]["repository"]["pullRequest"]["headRefOid"] = sha_of("the next push")
+        fault = self.fake.fail("graphql", answer)
+        wait = self.rests(self.attend())
+        fault.times = 0
+        self.wakes(wait, [])
+
+    def test_a_side_run_replaces_no_failure_even_of_its_own_workflow(self):
+        self.pull.job("test", "success")
+        for result in "failure", "success":
+            self.pull.job("scan", result, self.pull.run("Scan", UNKNOWN_EVENT))
+            self.later()
+        self.assertEqual(self.failed(self.ends("red")), ["scan"])
+
     def test_a_second_ejection_between_two_waits_is_news(self):
         self.arrange(asked=[], required=0)
         self.pull.job("e2e", "failure", self.pull.enqueue())
@@ -6011,8 +6059,21 @@ class GitHubAttentionTest(AttentionOnAnyHost, AttentionStory):
         self.assertLessEqual(sum(bool(request.body) for request in requests), 150 * 8 * 30 / HOUR)
 
 
-class GitLabAttentionTest(AttentionOnAnyHost, AttentionStory):
+class GitLabAttentionTest(AttentionOnAnyHost, ThinSpotsOnAnyHost, AttentionStory):
     provider = "gitlab"
+
+    def test_a_thread_is_open_while_any_of_its_notes_is(self):
+        self.arrange(asked=[], required=0)
+        self.pull.inline("And this?", parent=self.pull.inline("Why?"))
+        (thread,) = self.fake.page("/gitlab/api/v4/projects/77/merge_requests/42/discussions").body
+        thread["notes"][0]["resolved"] = True
+        self.fake.fail("/discussions", reply(200, [thread]))
+        self.wakes(self.attend(), ["threads"])
+
+    def test_a_reviewer_who_has_begun_is_awaited(self):
+        self.arrange(asked=[], required=0)
+        self.fake.fail("/reviewers", reply(200, [{"user": self.fake.views[1].user("bob"), "state": "review_started"}]))
+        self.assertEqual(self.rests(self.attend(), ["review"])["reviews"]["requested"], ["bob"])
 
 
 class AttentionAtTheShellTest(ShellStory):
@@ -6034,14 +6095,14 @@ class AttentionAtTheShellTest(ShellStory):
             with self.subTest(case):
                 self.expect(json.loads(self.ended(child, status).out), "satisfied")
 
-    def test_the_skill_and_the_instructions_teach_it_in_no_more_room(self):
-        skill, server = self.launch("skill"), self.spawn()
+    def test_the_call_that_the_instructions_teach_works_and_they_stay_short(self):
+        server = self.spawn()
         instructions = server.reply_to(server.hello)["result"]["instructions"]
-        for text in instructions, self.ended(skill, 0).out:
-            self.assertIn("needs_attention", text)
-        self.assertLessEqual(
-            len(json.dumps(server.ask("tools/list")["result"])) + len(instructions), 5940
-        )  # As in 1.1.0.
+        self.pull.draft = True
+        self.pull.job("test", "success")
+        taught = next_call({"next": instructions.replace("URL", json.dumps(self.selector))})
+        self.assertIn("draft", server.call("wait_start", **taught)["blockers"])
+        self.assertLessEqual(len(json.dumps(server.ask("tools/list")["result"])) + len(instructions), 5940)
 
 
 class SeveralWaitsTest(SubjectStory):
@@ -7085,29 +7146,6 @@ def simulate_at_length(count=2000):
     return status
 
 
-def plot_of(seed):
-    """How a GitHub history begins."""
-    fake = Fake(time.time)
-    fake.open_pull()
-    history = GitHubHistory(seed, fake)
-    history.play(0)
-    return history.plot
-
-
-def release_in_history(test, commit):
-    """The module as it was at a commit of this repository."""
-    command = ["git", "show", f"{commit}:dumbwaiter_mcp.py"]
-    found = shutil.which("git") and subprocess.run(command, cwd=os.path.dirname(dw.__file__), capture_output=True)
-    if not found or found.returncode:
-        test.skipTest("needs git, and a clone with its history")
-    module = types.ModuleType(f"dumbwaiter_{commit}")
-    module.__file__ = dw.__file__
-    sys.modules[module.__name__] = module
-    test.addCleanup(sys.modules.pop, module.__name__)
-    exec(compile(found.stdout, module.__name__, "exec"), vars(module))
-    return module
-
-
 class HistoriesTest(unittest.TestCase):
     maxDiff = None
 
@@ -7116,20 +7154,6 @@ class HistoriesTest(unittest.TestCase):
 
     def test_every_verdict_is_true_and_every_wait_ends_on_gitlab(self):
         self.assertEqual(simulate("gitlab", range(6)), [])
-
-    def test_the_false_greens_of_release_1_1_are_found(self):
-        harmless = {"pushes", "review_bot", "foreign"}
-        with mock.patch.dict(globals(), dw=release_in_history(self, "210ba09")):
-            for plot, expected in [
-                ("cancelled_after_a_failure", "false green over a failed job"),
-                ("timed_out_beside_a_pass", "false green"),
-                ("older_run_passes_later", "false green over a failed job"),
-                ("report_under_a_cancelled_run", "false green over a failed job"),
-            ]:
-                with self.subTest(plot):
-                    seeds = (seed for seed in range(2000) if set(plot_of(seed)) - harmless == {plot})
-                    faults = (fault for seed in seeds for fault in simulate("github", [seed]))
-                    self.assertTrue(any(expected in fault and " then " not in fault for fault in faults))
 
 
 class LivesTest(unittest.TestCase):
@@ -8001,11 +8025,13 @@ class GitHubLoginsTest(LoginsOnAnyHost, ShellStory):
         self.pending(self.start("pr_merged"))
         self.assertEqual({request.token for request in self.fake.requests}, {"an-enterprise-token"})
 
-    def test_the_plugins_and_snippets_pass_the_enterprise_token_on(self):
-        for path in "README.md", ".codex-plugin/plugin.json":
-            with open(os.path.join(os.path.dirname(dw.__file__), path), encoding="utf-8") as file:
-                text = file.read()
-            self.assertEqual(text.count('"GH_ENTERPRISE_TOKEN"'), text.count('"GH_TOKEN"'), path)
+    def test_the_codex_plugin_passes_on_every_setting_that_the_server_reads(self):
+        with open(os.path.join(os.path.dirname(dw.__file__), ".codex-plugin/plugin.json"), encoding="utf-8") as file:
+            server = json.load(file)["mcpServers"]["dumbwaiter"]
+        with open(dw.__file__, encoding="utf-8") as file:
+            settings = set(re.findall(r'"(DUMBWAITER_\w+|[A-Z_]+_TOKEN|[A-Z]+_API_URL)"', file.read()))
+        self.assertIn("GH_ENTERPRISE_TOKEN", settings)
+        self.assertEqual(settings - {*server["env_vars"], *server["env"]}, set())
 
 
 class GitLabLoginsTest(LoginsOnAnyHost, ShellStory):
@@ -8724,7 +8750,7 @@ class StorageTest(Story):
         with contextlib.closing(sqlite3.connect(self.db)) as db:
             db.execute("BEGIN IMMEDIATE")
             self.expect(server.call("wait_await", wait_id=wait["wait_id"]), "satisfied")
-        self.eventually(lambda: self.sql("SELECT receipt FROM waits") != [("null",)])
+        self.pending(server.call("wait_start", after=wait["wait_id"]))
 
     def test_a_full_disk(self):
         wait, connect = self.start("comment_received"), sqlite3.connect
