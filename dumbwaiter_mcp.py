@@ -72,6 +72,7 @@ import ssl
 import sys
 import threading
 import time
+import traceback
 from collections import Counter, defaultdict, deque
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime
@@ -84,6 +85,7 @@ from typing import (
     Iterable,
     Iterator,
     List,
+    Literal,
     NamedTuple,
     Sequence,
     TypeVar,
@@ -201,15 +203,37 @@ class Wait(NamedTuple):
         return self.lifetime - self.clock.age - max(0, time.time() - self.clock.at)
 
 
+ErrorKind = Literal[
+    "auth", "not_found", "rate_limit", "unavailable", "storage", "invalid_argument", "internal"
+]
+
+
 class Failure(Exception):
-    """An error whose message tells the user what to do. The README lists the kinds."""
+    """An error whose message tells the user what to do. The README explains the kinds."""
 
     retry_after = 0.0  # If the host has said when to come back.
 
-    def __init__(self, kind: str, message: str, needs_person: bool = True) -> None:
+    def __init__(self, kind: ErrorKind, message: str, needs_person: bool = True) -> None:
         super().__init__(message)
         self.kind = kind
         self.needs_person = needs_person  # No retry will mend it.
+
+
+def as_failure(error: Exception, settings: Settings) -> Failure:
+    """Returns an error as a Failure. Any other exception is a bug of ours, and prints its trace."""
+    if isinstance(error, Failure):
+        return error
+    trace = traceback.format_exception(type(error), error, error.__traceback__)
+    print_once(settings.redact("".join(trace)))
+    what = quoted(settings.redact(repr(error)), 300)
+    return Failure(
+        "internal", f"Dumbwaiter has a bug ({what}). Report the trace on its stderr."
+    )
+
+
+@functools.lru_cache  # Every poll may meet the same bug.
+def print_once(trace: str) -> None:
+    print(trace, file=sys.stderr, flush=True)
 
 
 class Worker(threading.Thread, Generic[T]):
@@ -819,6 +843,7 @@ class Engine:
 
     def back_off(self, pace: Pace, verdict: Verdict, as_of: float) -> None:
         """Sets the time of the next poll, after one that saw the host as it was at `as_of`."""
+        pace.note(verdict.failure)
         least = self.settings.poll_min
         # The interval doubles while nothing changes, but stays short while checks are running.
         if verdict.has_news:
@@ -864,31 +889,32 @@ class Engine:
         self.store.update(stored, verdict.wait)
         return verdict
 
-    def poll_if_due(self, wait: Wait, call: Call, by_engine: bool = False) -> None:
+    def poll_if_due(self, wait: Wait, call: Call, in_background: bool = False) -> None:
         """Starts a poll on a thread of its own, if it is time for one and none is under way."""
         pace = self.paces[wait.id]
-        account = self.settings.accounts[wait.subject.provider]
+        is_ours = wait.subject.api == self.settings.accounts[wait.subject.provider].api
+        # It is due too if the clock has been set back, which must strand nothing.
+        is_due = not pace.polled <= time.time() < pace.due
+        if wait.pending and is_ours and is_due and pace.polling.acquire(blocking=False):
+            Worker(self.poll_and_back_off, wait, call, in_background)
 
-        def poll_and_back_off() -> None:
+    def poll_and_back_off(self, wait: Wait, call: Call, in_background: bool) -> None:
+        """Polls, and sets the time of the next poll. It releases the lock that its starter took."""
+        pace = self.paces[wait.id]
+        account = self.settings.accounts[wait.subject.provider]
+        try:
             client = Client(account, self.settings, self.store, pace)
             # After a failure, what the cache holds may be the cause.
             if pace.failure or wait.life_left() <= 0:
                 client.distrust_cache()
-            try:
-                verdict = self.poll(wait, pace, client)
-                pace.slowed = client.pay(by_engine)
-            except Exception as error:  # The database's fault, or ours. The wait goes on.
-                verdict = Verdict(wait, as_failure(error, self.settings))
-            pace.note(verdict.failure)
+            verdict = self.poll(wait, pace, client)
+            pace.slowed = client.pay(in_background)
             self.back_off(pace, verdict, client.as_of)
+        except Exception as error:  # The database's fault, or ours. The wait stays pending.
+            self.back_off(pace, Verdict(wait, as_failure(error, self.settings)), time.time())
+        finally:
             pace.polling.release()
             call.wake.set()
-
-        is_ours = wait.pending and wait.subject.api == account.api
-        # It is due too if the clock has been set back, which must strand nothing.
-        is_due = not pace.polled <= time.time() < pace.due
-        if is_ours and is_due and pace.polling.acquire(blocking=False):
-            Worker(poll_and_back_off)
 
     # -- What the tools ask for
 
@@ -926,19 +952,23 @@ class Engine:
         while self.settings.engine and not self.closed.wait(self.tick):
             self.store.sweep()
             for account in self.settings.accounts.values():
-                with suppress(Failure):
+                try:
                     self.poll_most_overdue(account)
+                except (
+                    Exception
+                ) as error:  # Nobody is there to be told, but a bug leaves its trace.
+                    as_failure(error, self.settings)
 
     def poll_most_overdue(self, account: Account) -> None:
         """Starts one poll, if the engine's half of the budget allows."""
         if self.store.owe(account.key, ENGINE):
             return
-        paces = self.paces
-        idle = [
-            each for each in self.store.pending(account.api) if not paces[each].polling.locked()
-        ]
-        if wait := idle and self.store.load(min(idle, key=lambda each: paces[each].due)):
-            self.poll_if_due(wait, Call(), by_engine=True)
+        paces = {wait_id: self.paces[wait_id] for wait_id in self.store.pending(account.api)}
+        idle = [wait_id for wait_id, pace in paces.items() if not pace.polling.locked()]
+        if not idle:
+            return
+        if wait := self.store.load(min(idle, key=lambda wait_id: paces[wait_id].due)):
+            self.poll_if_due(wait, Call(), in_background=True)
 
 
 # ==== 5. Store: sqlite3, shared by any number of processes ========================================
@@ -3847,7 +3877,7 @@ def address(url: str) -> str:
 RETRIES_BY_ITSELF = "The wait retries by itself: keep awaiting it."
 
 
-def unavailable(what: str, kind: str = "unavailable") -> Failure:
+def unavailable(what: str, kind: ErrorKind = "unavailable") -> Failure:
     return Failure(kind, f"{what}. {RETRIES_BY_ITSELF}", needs_person=False)
 
 
@@ -3874,12 +3904,6 @@ def network_failure(error: Exception, client: Client) -> Failure:
     return unavailable(
         f"{what}; if that lasts, check the network and {account.host.api_variable}"
     )
-
-
-def as_failure(error: Exception, settings: Settings) -> Failure:
-    if isinstance(error, Failure):
-        return error
-    return unavailable(f"Dumbwaiter has a fault ({quoted(settings.redact(repr(error)), 300)})")
 
 
 # -- The read
@@ -5954,7 +5978,8 @@ def run_command(options: Any, settings: Settings) -> int:
         worker = Worker(tools.call, *planning.result(), call)
         progress.draw_while(worker)
         answer = worker.result()
-    except Failure as failure:
+    except Exception as error:
+        failure = as_failure(error, settings)
         said = settings.redact(str(failure)).replace(RETRIES_BY_ITSELF, "Try again later.")
         answer = failed_call(Failure(failure.kind, said))
     with tools.delivering([answer]):

@@ -29,6 +29,7 @@ import email.utils
 import hashlib
 import heapq
 import http.server
+import io
 import itertools
 import json
 import os
@@ -8932,6 +8933,20 @@ class RecoveryTest(RuleStory):
                 self.build("main", "test", "success")
                 self.fake.fail(r"/commits/\w+(\?|$)", page, times=1)
                 self.ends("green", self.on(FIRST_BASE[:length]))
+
+    def test_a_bug_ends_an_await_with_one_redacted_trace_and_the_wait_goes_on(self):
+        for place in "judge", "Client":
+            with self.scene(place) as pull:
+                self.restart(**QUICK)
+                wait = self.start("pr_merged")
+                bug = mock.patch.object(dw, place, lambda *_, place=place: {}[f"{place} {TOKENS['github']}"])
+                with bug, contextlib.redirect_stderr(io.StringIO()) as stderr:
+                    result = self.expect(self.call("wait_await", wait_id=wait["wait_id"], timeout_secs=5), "pending")
+                self.assertEqual(result["error"]["kind"], "internal")
+                self.assertEqual(stderr.getvalue().count(f"KeyError: '{place} ***'"), 1)
+                self.assertNotIn(TOKENS["github"], stderr.getvalue() + json.dumps(result))
+                pull.merge()
+                self.expect(self.poll(wait), "satisfied")
 
     def test_a_database_that_will_not_mend_itself_ends_an_await_at_once(self):
         connect = sqlite3.connect
