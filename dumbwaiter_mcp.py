@@ -130,17 +130,31 @@ class Subject(NamedTuple):
     run: int = 0
 
 
+class QueuedEvent(NamedTuple):
+    """A comment, a review or a reaction that is to be delivered."""
+
+    at: float  # When it was published, by the host's clock.
+    data: Object  # What a result shows of it, which includes its id.
+
+    @property
+    def id(self) -> str:
+        return str(self.data["id"])
+
+
+Status = Literal["pending", "satisfied", "failed", "timeout", "cancelled"]
+
+
 class Outcome(NamedTuple):
     """How a wait stands. Once the status is not pending, it never changes again."""
 
-    status: str = "pending"
+    status: Status = "pending"
     summary: str = ""  # Without its full stop, since a result may add a clause.
     advice: str = ""  # What to do next.
     reason: str = ""  # Why it failed.
     matched: Strings = []  # The conditions that hold.
-    details: Json = {}  # The result's keys that describe the subject.
+    details: Object = {}  # The result's keys that describe the subject.
     facts: Strings = []  # The keys of the facts that the result tells of.
-    events: Sequence[Json] = []  # Pairs of a key in the ledger and an event.
+    events: Sequence[QueuedEvent] = ()
     ended: float = 0
 
 
@@ -161,8 +175,8 @@ class Ledger(NamedTuple):
     """What a chain knows of comments, reviews and reactions, each by its id (section 12)."""
 
     seen: Object | None = None  # A digest of each text. None until they have been read.
-    tags: Object = {}  # Stands for the reactions to each.
-    queued: Object = {}  # Those yet to be delivered, as pairs of a time and an event.
+    reaction_marks: Object = {}  # Each one's, when its reactions were last listed.
+    queued: dict[str, QueuedEvent] = {}
     delivered: Strings = []
 
 
@@ -172,6 +186,13 @@ class Clock(NamedTuple):
     at: float
     host_time: float = 0
     age: float = 0
+
+
+class Alarm(NamedTuple):
+    """An error that completed one of a wait's tasks (section 2)."""
+
+    at: float
+    result: Object
 
 
 class Wait(NamedTuple):
@@ -188,11 +209,10 @@ class Wait(NamedTuple):
     ledger: Ledger = Ledger()
     outcome: Outcome = Outcome()
     version: int = 0  # Rises with each write, so that of two writers only the first succeeds.
-    # Empty until its result has been written to a caller. Then spaces, and the keys of the events
-    # that were in it. The next wait of the chain repeats whatever has no receipt (section 3).
-    receipt: str = ""
-    # The errors that completed its earlier tasks, as pairs of a time and a result (section 2).
-    alarms: Sequence[Json] = []
+    # The receipt: None until its result has been written to a caller, and then the ids of the events
+    # that were. The next wait of the chain repeats whatever has no receipt.
+    delivered: Strings | None = None
+    alarms: Sequence[Alarm] = ()
 
     @property
     def pending(self) -> bool:
@@ -537,8 +557,9 @@ class Server:
                 INVALID_PARAMS, f"Unknown tool. The tools are {', '.join(TOOLS)}."
             )
         answer = self.tools.call(name, call.params.get("arguments") or {}, call)
-        if wait := answer.task:
-            return {"resultType": "task", **self.task(wait, len(wait.alarms), call)}
+        if answer.wait and answer.is_task:
+            number = len(answer.wait.alarms)
+            return {"resultType": "task", **self.task(answer.wait, number, call)}
         return tool_result(answer, call)
 
     # -- Tasks. A client with this extension is not blocked by an await. It gets a task, and asks
@@ -554,8 +575,8 @@ class Server:
         status = {"pending": "working", "cancelled": "cancelled"}.get(wait.outcome.status)
         updated = wait.outcome.ended or wait.clock.at
         if number < len(wait.alarms):  # An alarm has completed it.
-            updated, result = wait.alarms[number]
-            answer = Answer(result)
+            updated = wait.alarms[number].at
+            answer = Answer(wait.alarms[number].result)
             status = None
         task = {
             "taskId": f"{wait.id}.{number}",
@@ -627,8 +648,12 @@ class Answer(NamedTuple):
 
     result: Json
     is_error: bool = False
-    receipt: str = ""  # For a final result: what to add to Wait.receipt once it is written.
-    task: Wait | None = None  # The wait, if the caller is to get a task for it instead.
+    wait: Wait | None = None  # The one that the result is about.
+    is_task: bool = False  # The caller is to get a task for that wait, in place of the result.
+
+    @property
+    def is_final(self) -> bool:
+        return self.wait is not None and not self.wait.pending
 
 
 class Tools:
@@ -679,7 +704,7 @@ class Tools:
                 return ending
             # A task can stand for only one wait, and has no time limit.
             if call.wants_task and len(ids) == 1 and "timeout_secs" not in arguments:
-                return Answer({}, task=waits[ids[0]])
+                return Answer({}, wait=waits[ids[0]], is_task=True)
             for wait in waits.values():
                 state = wait.id, wait.version, self.engine.paces[wait.id].polled
                 if state not in announced:
@@ -691,8 +716,8 @@ class Tools:
         """Returns what ends an await, if anything does."""
         for wait in sorted(waits.values(), key=lambda wait: wait.outcome.ended or NEVER):
             if not wait.pending or self.engine.paces[wait.id].needs_person(since=call.began):
-                for _, event in wait.outcome.events:
-                    call.progress(f"{headline(event)}\n{json.dumps(event)}")
+                for event in wait.outcome.events:
+                    call.progress(f"{headline(event.data)}\n{json.dumps(event.data)}")
                 return self.answer(wait, ids)
         for wait_id in set(ids) - waits.keys():  # Any id that is unknown.
             return no_such_wait(wait_id, self.settings, others=list(waits))
@@ -726,21 +751,22 @@ class Tools:
     ) -> Answer:
         """Returns a wait's result (section 15). `ids` are all the waits that the call watched."""
         result = describe(wait, self.engine.paces[wait.id], self.settings, ids, timed_out)
-        event_keys = " ".join(fit_with_events(result, wait, offset))
-        return Answer(result, receipt="" if wait.pending else f" {event_keys}")
+        fit_with_events(result, wait, offset)
+        return Answer(result, wait=wait)
 
     def watch_as_task(self, wait: Wait, call: Call) -> Wait:
         """Polls a task's wait if that is due, and raises an alarm over an error that has lasted."""
         self.engine.refresh(wait.id, call, STATUS_SECS)
         pace = self.engine.paces[wait.id]
-        since = wait.alarms[-1][0] if wait.alarms else 0
+        since = wait.alarms[-1].at if wait.alarms else 0
         is_stuck = pace.needs_person(since) or pace.has_lasted(self.settings.grace, since)
         if wait.pending and is_stuck:
-            wait = wait._replace(alarms=[*wait.alarms, [time.time(), self.answer(wait).result]])
+            alarm = Alarm(time.time(), self.answer(wait).result)
+            number = len(wait.alarms)
             try:
-                self.store.add_alarm(wait)
+                self.store.change(wait.id, lambda stored: with_alarm(stored, alarm, number))
             except Failure:  # The alarm may be about the database itself.
-                return wait
+                return with_alarm(wait, alarm, number)
         return self.store.load(wait.id) or wait
 
     @contextmanager
@@ -750,13 +776,27 @@ class Tools:
         A result with no receipt comes again in the next wait of its chain. So if the write fails,
         or the process dies, the agent may hear something twice, but misses nothing.
         """
-        finals = [answer for answer in answers if answer.receipt]
+        finals = [answer.result for answer in answers if answer.is_final]
         with self.receipts if finals else nullcontext():
             yield
-            # A client that has closed stdin may read no more.
-            for answer in () if self.engine.closed.is_set() else finals:
+            if self.engine.closed.is_set():  # A client that has closed stdin may read no more.
+                return
+            for result in finals:
                 with suppress(Failure):
-                    self.store.add_receipt(answer.result["wait_id"], answer.receipt)
+                    self.store.change(
+                        result["wait_id"], functools.partial(with_receipt, result)
+                    )
+
+
+def with_alarm(wait: Wait, alarm: Alarm, number: int) -> Wait:
+    """Completes a wait's task of this number, unless another process has just done so."""
+    return wait._replace(alarms=[*wait.alarms, alarm]) if len(wait.alarms) == number else wait
+
+
+def with_receipt(result: Object, wait: Wait) -> Wait:
+    """Notes that a result, or one more page of it, has been written to a caller."""
+    ids = [event["id"] for event in result.get("events", ())]
+    return wait._replace(delivered=unique([*(wait.delivered or ()), *ids]))
 
 
 def ids_in(arguments: Object) -> Strings:
@@ -938,8 +978,9 @@ class Engine:
                 return
 
     def cancel(self, wait_id: str, replaced_by: str = "") -> None:
-        while (wait := self.store.load(wait_id)) and wait.pending:
-            self.store.update(wait, cancelled(wait, replaced_by))  # Unless a poll came first.
+        wait = self.store.load(wait_id)
+        if wait and wait.pending:
+            self.store.change(wait_id, lambda stored: called_off(stored, replaced_by))
 
     def close(self) -> None:
         """Ends the background thread, and every await as if it had timed out."""
@@ -1074,18 +1115,15 @@ class Store:
         has_only_aged = new._replace(clock=old.clock) == old
         if new is old or (has_only_aged and 0 < new.clock.age - old.clock.age < 10 * MINUTE):
             return
-        statement = """UPDATE waits SET status = ?, ends = ?, wait = ?, version = version + 1
-            WHERE id = ? AND version = ?"""
-        self.write(statement, *wait_columns(new), old.id, old.version)
+        with self.transaction(write=True) as db:
+            rewrite_wait(db, new)
 
-    def add_receipt(self, wait_id: str, receipt: str) -> None:
-        """Notes that a result, or one more page of it, has been written to a caller."""
-        self.write("UPDATE waits SET receipt = receipt || ? WHERE id = ?", receipt, wait_id)
-
-    def add_alarm(self, wait: Wait) -> None:
-        """Stores a wait's last alarm, unless another process has just added one."""
-        statement = "UPDATE waits SET alarms = ? WHERE id = ? AND alarms = ?"
-        self.write(statement, dump(wait.alarms), wait.id, dump(wait.alarms[:-1]))
+    def change(self, wait_id: str, change: Callable[[Wait], Wait]) -> None:
+        """Replaces a wait by what a function makes of it. No other write can come between."""
+        with self.transaction(write=True) as db:
+            row = db.execute("SELECT * FROM waits WHERE id = ?", [wait_id]).fetchone()
+            if row:
+                rewrite_wait(db, change(wait_from_row(row)))
 
     def pending(self, api: str) -> Strings:
         query = "SELECT id FROM waits WHERE status = 'pending' AND api = ?"
@@ -2113,7 +2151,7 @@ def final_outcome(scene: Scene, deciding: Facts) -> Outcome:
             for key, fact in scene.facts.items()
             if not fact.ripens_in and KINDS[fact.kind].remembered != NOT_AT_ALL
         ],
-        events=[[key, data] for key, (_, data) in sorted(scene.events.items(), key=place)],
+        events=sorted(scene.events.values(), key=place),
         ended=scene.snapshot.at,
     )
 
@@ -2128,7 +2166,7 @@ def topic_of(fact: Fact) -> str:
 def continuing(previous: Wait, wait: Wait) -> Wait:
     """Returns a new wait with what its chain knows. Timers start afresh: nobody was watching."""
     # A result that nobody read has told nobody anything.
-    told = previous.outcome if previous.receipt else Outcome()
+    told = Outcome() if previous.delivered is None else previous.outcome
     memory = previous.memory
     reported = {*memory.reported, *told.facts}
     # An answer to another question is no reason to stay asleep.
@@ -2141,7 +2179,7 @@ def continuing(previous: Wait, wait: Wait) -> Wait:
         timers={},
     )
     seen, tags, queued, delivered = previous.ledger
-    read = set(previous.receipt.split())
+    read = set(previous.delivered or ())
     ledger = Ledger(
         seen,
         # Another `since` may reach reactions that were never listed.
@@ -2157,7 +2195,7 @@ def question(wait: Wait) -> Json:
     return set(wait.conditions), since_for_checks(wait), *map(wait.filters.get, CHECK_FILTERS)
 
 
-def cut_short(wait: Wait, status: str, how: str, advice: str, reason: str = "") -> Wait:
+def cut_short(wait: Wait, status: Status, how: str, advice: str, reason: str = "") -> Wait:
     """Ends a wait without a verdict."""
     summary = f"{how} while {lower_first(wait.outcome.summary)}"
     outcome = Outcome(
@@ -2166,7 +2204,10 @@ def cut_short(wait: Wait, status: str, how: str, advice: str, reason: str = "") 
     return wait._replace(outcome=outcome)
 
 
-def cancelled(wait: Wait, replaced_by: str) -> Wait:
+def called_off(wait: Wait, replaced_by: str) -> Wait:
+    """Returns a wait as cancelled, unless it has ended."""
+    if not wait.pending:
+        return wait
     if replaced_by:
         advice = f"Call {await_call(replaced_by)} for the wait that took its place."
         return cut_short(wait, "cancelled", f"Replaced by {replaced_by}", advice)
@@ -2858,7 +2899,7 @@ def needs_of(wait: Wait, is_first: bool = False) -> Needs:
 
     def is_known(event: Event) -> bool:
         is_same = seen.get(event.id) == digest(visible(event))
-        return is_same and wait.ledger.tags.get(event.id) == event.tag
+        return is_same and wait.ledger.reaction_marks.get(event.id) == event.tag
 
     parts = parts_for(wait.conditions, wait.filters)
     return Needs(parts) if is_first and starts_from_now(wait) else Needs(parts, is_known)
@@ -2891,13 +2932,12 @@ def entry_for(scene: Scene, event: Event, **more: Json) -> Json:
     shrink(data, MAX_EVENT_CHARS)
     if len(data.get("body", "")) < len(body):
         data["truncated"] = True
-    return [event.at, data]
+    return QueuedEvent(event.at, data)
 
 
-def place(item: Json) -> Json:
+def place(event: QueuedEvent) -> tuple[float, bool, int]:
     """Orders a queue, oldest first. Within a second, a reaction follows what it reacts to."""
-    _, (at, data) = item
-    return at, data["kind"] == "reaction", number_of(data["id"])
+    return event.at, event.data["kind"] == "reaction", number_of(event.id)
 
 
 def number_of(event_id: str) -> int:
@@ -2944,7 +2984,7 @@ def note_events(scene: Scene) -> None:
         elif is_edited:
             queue_edit(scene, event)
         if event.reactions is not None:
-            ledger.tags[key] = event.tag
+            ledger.reaction_marks[key] = event.tag
     scene.ledger = ledger._replace(seen=seen)
 
 
@@ -2986,7 +3026,7 @@ def find_events(scene: Scene) -> None:
         authors = []
         for key, (at, data) in by_kind[kind].items():
             if passes_author_filters(scene, data["author"], data["bot"]):
-                scene.events[key] = [at, data]
+                scene.events[key] = QueuedEvent(at, data)
                 authors.append(data["author"])
             else:
                 hidden.add(key)
@@ -3022,7 +3062,7 @@ def to_do_list(scene: Scene, queued: Object) -> Object:
         elif is_bot_talk(scene, data) and scene.open_pull and PENDING in scene.blockers:
             continue  # It is likely to be rewritten before the checks are over.
         if "body" in data:
-            to_do[key] = [at, data]
+            to_do[key] = QueuedEvent(at, data)
     return to_do
 
 
@@ -3600,12 +3640,9 @@ def remark_on_pace(subject: Subject, pace: Pace, settings: Settings) -> str:
     return f"polls are slowed to {pace.slowed:.0f} s apart, {why}" if is_slowed else ""
 
 
-def fit_with_events(result: Json, wait: Wait, offset: int) -> Strings:
-    """Cuts a result to size, in place, and adds the events from `offset` on that have room.
-
-    Returns their keys in the ledger.
-    """
-    events = wait.outcome.events
+def fit_with_events(result: Json, wait: Wait, offset: int) -> None:
+    """Cuts a result to size, in place, and adds the events from `offset` on that have room."""
+    events = [event.data for event in wait.outcome.events]
     shrink(result, MAX_RESULT_CHARS - len(dump(events[offset : offset + 1])))
     checks = result.get("checks", {})
     # A count is worth its space only beside a list that was cut.
@@ -3614,17 +3651,16 @@ def fit_with_events(result: Json, wait: Wait, offset: int) -> Strings:
             del checks[f"{key}_count"]
 
     room = MAX_RESULT_CHARS - len(dump(result))
-    page: Object = {}
-    for key, data in events[offset:]:
+    page: list[Object] = []
+    for data in events[offset:]:
         room -= len(dump(data)) + 1
         if room < 0:
             result["next_offset"] = offset = offset + len(page)
             rest = f'wait_status {{"wait_id": "{wait.id}", "offset": {offset}}}'
             result["next"] = f"Get more events with {rest}; then {lower_first(result['next'])}"
             break
-        page[key] = data
-    result.update(non_empty(events=list(page.values()), event_count=len(events) or None))
-    return list(page)
+        page.append(data)
+    result.update(non_empty(events=page, event_count=len(events) or None))
 
 
 def shrink(tree: Json, limit: int) -> None:
@@ -5984,7 +6020,7 @@ def run_command(options: Any, settings: Settings) -> int:
         answer = failed_call(Failure(failure.kind, said))
     with tools.delivering([answer]):
         print_result(answer.result, options.json)
-    if call.cancelled and not answer.receipt:
+    if call.cancelled and not answer.is_final:
         return INTERRUPTED
     return exit_status(options.command, answer.result)
 
@@ -6285,20 +6321,20 @@ class Checkout:
 
 
 # ==== 24. Stored format: tables and migrations ====================================================
-# A wait is stored as the JSON of its own fields. A field that is added reads as its default. To
-# rename or remove one is to make a new format, which needs a migration from each released one.
+# A wait is stored as the JSON of its own fields. Releases may share one file, and none can read a
+# field that it does not know. So to add, rename or remove a field is to make a new format, which
+# needs a migration from each released one.
 #
 # A migration runs in the transaction that also sets the version, so a kill undoes all of it. Every
 # release checks the version in each transaction, so an older one that is still running stops.
 
-FORMAT = 3
+FORMAT = 4
 SCHEMA = f"""
 PRAGMA user_version = {FORMAT};
-CREATE TABLE waits (
-    id TEXT PRIMARY KEY, api TEXT, version INTEGER, receipt TEXT, alarms TEXT,
-    status TEXT, ends REAL, wait TEXT);
+CREATE TABLE waits (id TEXT PRIMARY KEY, api TEXT, version INTEGER, status TEXT, ends REAL, wait TEXT);
 CREATE INDEX waits_by_ending ON waits (status, ends, api, id);
 CREATE TABLE replies (key TEXT PRIMARY KEY, checked REAL, reply TEXT);
+CREATE TABLE answers (endpoint TEXT PRIMARY KEY, at REAL);
 CREATE TABLE debts (account TEXT, name TEXT, at REAL, paid REAL, PRIMARY KEY (account, name))
 """
 RECORDS: Object = {
@@ -6311,25 +6347,38 @@ RECORDS: Object = {
 
 
 def wait_columns(wait: Wait) -> tuple[str, float, str]:
-    """Returns the columns that a poll writes: status, ends and wait."""
+    """Returns the columns that change: status, ends and wait."""
     fields = wait._asdict()
+    del fields["version"]
     fields.update((key, fields[key]._asdict()) for key in RECORDS)
     ends = wait.outcome.ended or time.time() + wait.life_left()
     return wait.outcome.status, ends, json.dumps(fields)
 
 
 def insert_wait(db: Any, wait: Wait) -> None:
-    values = wait.id, wait.subject.api, wait.receipt, dump(wait.alarms), *wait_columns(wait)
-    db.execute("INSERT INTO waits VALUES (?, ?, 0, ?, ?, ?, ?, ?)", values)
+    values = wait.id, wait.subject.api, *wait_columns(wait)
+    db.execute("INSERT INTO waits VALUES (?, ?, 0, ?, ?, ?)", values)
+
+
+def rewrite_wait(db: Any, wait: Wait) -> None:
+    """Writes a wait over its row, unless that has a newer version."""
+    statement = """UPDATE waits SET status = ?, ends = ?, wait = ?, version = version + 1
+        WHERE id = ? AND version = ?"""
+    db.execute(statement, [*wait_columns(wait), wait.id, wait.version])
 
 
 def wait_from_row(row: Any) -> Wait:
-    fields = json.loads(row["wait"])
+    return wait_from_fields(json.loads(row["wait"]))._replace(version=row["version"])
+
+
+def wait_from_fields(fields: Object) -> Wait:
+    """Returns the wait that this JSON holds. The smallest records are in it as lists."""
+    ledger = fields["ledger"]
+    outcome = fields["outcome"]
+    ledger["queued"] = {key: QueuedEvent(*each) for key, each in ledger["queued"].items()}
+    outcome["events"] = tuple(QueuedEvent(*each) for each in outcome["events"])
+    fields["alarms"] = [Alarm(*each) for each in fields["alarms"]]
     fields.update((key, record(**fields[key])) for key, record in RECORDS.items())
-    # These are written apart, so their own columns have the last word.
-    fields.update(
-        version=row["version"], receipt=row["receipt"], alarms=json.loads(row["alarms"])
-    )
     return Wait(**fields)
 
 
@@ -6347,7 +6396,7 @@ def upgrade(db: Any, is_writing: bool) -> None:
     ]
     if version > FORMAT:
         raise sqlite3.Error(f"a newer release wrote it (format {version}), so upgrade this one")
-    if tables and not (version and "ledger" in tables):
+    if tables and not (version and {"ledger", "debts"}.intersection(tables)):
         raise sqlite3.Error("it belongs to another program")
     rows = db.execute("SELECT * FROM waits ORDER BY rowid") if tables else ()
     waits = [migrated(db, dict(row), version) for row in rows]
@@ -6360,41 +6409,62 @@ def upgrade(db: Any, is_writing: bool) -> None:
 
 
 def migrated(db: Any, row: Object, version: int) -> Wait:
-    """Returns a wait of format 1 or 2 as it is now. Its timers start afresh, but not its life."""
+    """Returns the wait in a row of an older format, by way of each format since."""
+    if version < 3:
+        return wait_from_fields(as_format_4(as_format_3(db, row, version)))
+    fields = json.loads(row["wait"])
+    fields.update(receipt=row["receipt"], alarms=json.loads(row["alarms"]))
+    return wait_from_fields(as_format_4(fields))
+
+
+def as_format_4(fields: Object) -> Object:
+    """Changes the fields of format 3 to those of format 4, and returns them."""
+    ledger = fields["ledger"]
+    outcome = fields["outcome"]
+    receipt = fields.pop("receipt")
+    fields["delivered"] = receipt.split() if receipt else None
+    ledger["reaction_marks"] = ledger.pop("tags")
+    # Only a queue keeps an event's time, and the order of these is already fixed.
+    outcome["events"] = [[outcome["ended"], data] for _, data in outcome["events"]]
+    return fields
+
+
+def as_format_3(db: Any, row: Object, version: int) -> Object:
+    """Returns the fields for a row of format 1 or 2. Its timers start afresh, but not its life."""
     asked, memory, outcome = (json.loads(row[key]) for key in ("request", "memory", "outcome"))
     if version == 1:
         as_format_2(row, asked, memory, outcome)
     subject = asked["subject"]
     subject.pop("name", None)
     subject.update(non_empty(sha=asked["sha"]))
-    outcome["advice"] = outcome["next"]
     filters = asked["filters"]
     # A week date or the like is no longer read.
     if not re.fullmatch(ISO_8601, filters.get("since", "")):
         filters.pop("since", None)
-    return Wait(
-        row["id"],
-        row["created"],
-        Subject(**subject),
-        asked["conditions"],
-        filters,
-        asked["lifetime"],
-        Clock(row["created"]),
-        Memory(
-            row["chain"],
-            memory["chain_began"],
-            memory["chain_host_time"] or 0,
-            memory["reported"],
-            memory["reported_head"],
-        ),
-        migrated_ledger(db, row, version, memory),
-        Outcome(**{key: outcome[key] for key in outcome.keys() & Outcome._fields}),
-        receipt=" " if row["reported"] else "",
-        alarms=json.loads(row["task_results"]),
-    )
+    kept = "status", "summary", "reason", "matched", "details", "facts", "events", "ended"
+    return {
+        "id": row["id"],
+        "created": row["created"],
+        "subject": subject,
+        "conditions": asked["conditions"],
+        "filters": filters,
+        "lifetime": asked["lifetime"],
+        "clock": {"at": row["created"]},
+        "memory": {
+            "chain": row["chain"],
+            "began": memory["chain_began"],
+            "host_began": memory["chain_host_time"] or 0,
+            "reported": memory["reported"],
+            "reported_head": memory["reported_head"],
+        },
+        "ledger": migrated_ledger(db, row, version, memory),
+        "outcome": {"advice": outcome["next"], **{key: outcome[key] for key in kept}},
+        "receipt": " " if row["reported"] else "",
+        "alarms": json.loads(row["task_results"]),
+    }
 
 
-def migrated_ledger(db: Any, wait: Object, version: int, memory: Object) -> Ledger:
+def migrated_ledger(db: Any, wait: Object, version: int, memory: Object) -> Object:
     """A chain had one ledger, which noted the step of the chain at which an event was delivered."""
     seen, queued, delivered = {}, {}, []
     columns = (
@@ -6412,7 +6482,12 @@ def migrated_ledger(db: Any, wait: Object, version: int, memory: Object) -> Ledg
             queued[key] = [at, event]
     was_read = memory["ledger_since"] is not None
     # With no tags, the reactions are listed once more.
-    return Ledger(seen if was_read else None, {}, queued, delivered)
+    return {
+        "seen": seen if was_read else None,
+        "tags": {},
+        "queued": queued,
+        "delivered": delivered,
+    }
 
 
 def as_format_2(row: Object, asked: Object, memory: Object, outcome: Object) -> None:

@@ -8718,7 +8718,7 @@ class StorageTest(Story):
 
     def test_a_newer_foreign_or_corrupt_database_is_left_as_it_is(self):
         self.start("pr_merged")
-        self.sql("PRAGMA user_version = 4")
+        self.sql("PRAGMA user_version = 5")
         self.refused("newer release")
         self.sql("PRAGMA user_version = 0")
         self.refused("another program")
@@ -8786,10 +8786,10 @@ class StorageTest(Story):
             self.assertNotIn(b"private words", file.read())
         self.expect(self.poll(waiting), "timeout", "expired")
 
-    def test_the_stored_format_is_format_3(self):
-        """To change a table, or to rename a stored field, is to change the format. That takes a migration."""
-        fields = [record._fields for record in (dw.Wait, *dw.RECORDS.values(), dw.Reply)]
-        self.assertEqual((dw.FORMAT, dw.digest(dw.SCHEMA.split(), fields)), (3, "64b77d75158f51b4414da16b"))
+    def test_the_stored_format_is_format_4(self):
+        """To change a table or a stored field is to change the format. That takes a migration."""
+        records = dw.Wait, *dw.RECORDS.values(), dw.QueuedEvent, dw.Alarm, dw.Reply
+        self.assertEqual((dw.FORMAT, dw.digest(dw.SCHEMA.split(), [each._fields for each in records])), (4, "926013dd4f8300ed76782a0a"))
 
 
 class ClockTest(Story):
@@ -9130,7 +9130,9 @@ class UpgradesOfAnyFormat:
             "comment_received,checks_failed",
         ]:
             results.append(self.old_start(conditions, filters={"since": "2020-01-01"}, **blocking))
-        results.append(self.old_start("checks_failed", sha="abcdef1", **blocking))
+        pin = {"sha": "abcdef1"}
+        pin = {"selector": {"url": self.selector, **pin}} if self.RELEASE == "d6a38ca" else pin
+        results.append(self.old_start("checks_failed", **pin, **blocking))
         results.append(self.old_start("pr_merged", expires_in_secs=0.01, **blocking))
         results.append(self.old.call("wait_cancel", wait_id=self.old_start("pr_merged")["wait_id"]))
         replaced = self.old_start("pr_merged")
@@ -9207,7 +9209,7 @@ class UpgradesOfAnyFormat:
         result = self.old_start("comment_received", filters={"since": "2020-01-01"})
         self.old.stop()
         before = self.copy_of_database()
-        for statement in "DROP TABLE ledger", "INSERT INTO waits", "COMMIT":
+        for statement in "DROP TABLE", "INSERT INTO waits", "COMMIT":
             die = f"lambda sql: sql.startswith({statement!r}) and os.kill(os.getpid(), 9)"
             prelude = (
                 "import os, sqlite3; connect = sqlite3.connect;"
@@ -9259,6 +9261,22 @@ class UpgradeFromFormat2Test(UpgradesOfAnyFormat, Story):
         self.pull.finish(job)
         for wait in waits:
             self.assertEqual(self.expect(self.outcome(wait), "satisfied")["head_sha"], sha)
+
+
+class UpgradeFromFormat3Test(UpgradesOfAnyFormat, Story):
+    RELEASE = "d6a38ca"
+
+    def test_a_chain_that_looks_after_a_pull_request_repeats_nothing(self):
+        self.pull.merge_state, self.pull.approvals_required = AS_IT_STANDS, 1
+        self.pull.job("test", "failure")
+        self.pull.inline("Why?")
+        time.sleep(1.5)  # So that the first result has all that there is to tell.
+        first = self.old_start("needs_attention", **{"await": True})
+        wait = self.pending(self.old_start(after=first["wait_id"]))
+        self.old.stop()
+        self.pending(self.outcome(wait))
+        self.pull.comment("new")
+        self.assertEqual(self.bodies(self.poll(wait)), ["new"])
 
 
 # ==== 13. Demo ========================================================================================================
