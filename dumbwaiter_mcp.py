@@ -16,7 +16,7 @@ wait again. When the stored wait is final, the tool returns it, and the reply go
      3. Tools             the five things that an agent can call
      4. Engine            the backoff loop, one poll, and the optional background thread
      5. Store             sqlite3, shared by any number of processes
-     6. HTTP              urllib, the cache and the budget
+     6. Wire              urllib
     Part II. What to wait for. No I/O.
      7. Snapshot          what a host shows, in our words
      8. Conditions        what can be asked, and the kinds of fact that answer it
@@ -813,7 +813,7 @@ def ids_in(arguments: Object) -> Strings:
 # its own, the background thread's or another process's.
 #
 # A poll leans on two things from further down. provider.read() makes requests with a Client
-# (section 6), and returns a Snapshot of what the host shows. judge() is pure: from the wait and the
+# (section 16), and returns a Snapshot of what the host shows. judge() is pure: from the wait and the
 # snapshot it makes a Verdict, which holds the wait's next state, final or not, and hints for the
 # backoff.
 
@@ -948,8 +948,8 @@ class Engine:
             if pace.failure or wait.life_left() <= 0:
                 client.distrust_cache()
             verdict = self.poll(wait, pace, client)
-            pace.slowed = client.pay(in_background)
-            self.back_off(pace, verdict, client.as_of)
+            pace.slowed = client.budget.pay(pace.is_first, in_background)
+            self.back_off(pace, verdict, client.cache.as_of)
         except Exception as error:  # The database's fault, or ours. The wait stays pending.
             self.back_off(pace, Verdict(wait, as_failure(error, self.settings)), time.time())
         finally:
@@ -1001,8 +1001,8 @@ class Engine:
                     as_failure(error, self.settings)
 
     def poll_most_overdue(self, account: Account) -> None:
-        """Starts one poll, if the engine's half of the budget allows."""
-        if self.store.owe(account.key, ENGINE):
+        """Starts one poll, if the background thread's half of the budget allows."""
+        if Budget(account, self.settings, self.store).wait_for(BACKGROUND):
             return
         paces = {wait_id: self.paces[wait_id] for wait_id in self.store.pending(account.api)}
         idle = [wait_id for wait_id, pace in paces.items() if not pace.polling.locked()]
@@ -1014,8 +1014,8 @@ class Engine:
 
 # ==== 5. Store: sqlite3, shared by any number of processes ========================================
 # The database is the only channel between threads and between processes, and any of them may die
-# at any instant. It has three tables (section 24): waits, cached replies, and debts. The last two
-# belong to an account, which is an API address and a token, and are explained in section 6.
+# at any instant. This section keeps the waits. The cache and the budget (16) keep their own tables
+# in the same file.
 #
 # Nobody locks a wait while polling it. Two may poll at once, and the version decides who writes.
 
@@ -1023,8 +1023,6 @@ MAX_PENDING = 10_000
 KEEP_RESULTS = 30 * DAY
 PATIENCE = 10  # How long to wait for another's transaction.
 DEFAULT_DB = "state/dumbwaiter.sqlite"
-# When a debt will be paid. One that is dated ahead is from before the clock was set back.
-DEBT_QUERY = "SELECT total(paid) FROM debts WHERE account = ? AND name = ? AND at < ? + 1"
 
 
 class Busy(Failure):
@@ -1088,6 +1086,7 @@ class Store:
             self.swept = now
             with suppress(Failure), self.transaction(write=True, patience=0.05) as db:
                 db.execute("DELETE FROM replies WHERE checked < ?", [now - DAY])
+                db.execute("DELETE FROM answers WHERE at < ?", [now - DAY])
                 db.execute("DELETE FROM waits WHERE ends < ?", [now - KEEP_RESULTS])
 
     # -- Waits. The column `ends` is when a wait ended, or else when it expires.
@@ -1135,42 +1134,6 @@ class Store:
         query = f"SELECT id FROM waits WHERE ? IN ('', {shown}) ORDER BY rowid DESC"
         return [row[0] for row in self.read(query, status, time.time())]
 
-    # -- Cached replies. A key has the account in it.
-
-    def recall(self, key: str) -> Reply:
-        """Returns a reply. If there is none, its status is 0."""
-        query = "SELECT checked, reply FROM replies WHERE key = ?"
-        for checked, reply in self.read(query, key):
-            return Reply(**json.loads(reply))._replace(checked=checked)
-        return Reply(0)
-
-    def remember(self, key: str, reply: Reply) -> None:
-        statement = "REPLACE INTO replies VALUES (?, ?, ?)"
-        self.write(statement, key, time.time(), json.dumps(reply._asdict()))
-
-    def redate(self, key: str, checked: float) -> bool:
-        """Marks a reply as just asked for. Returns False if somebody else has done so meanwhile."""
-        statement = "UPDATE replies SET checked = ? WHERE key = ? AND checked = ?"
-        return self.write(statement, time.time(), key, checked)
-
-    # -- Debts
-
-    def owe(
-        self, account: str, name: str, secs: float = 0, credit: float = 0, most: float = NEVER
-    ) -> float:
-        """Adds to a debt, and returns the seconds until it is paid.
-
-        With no `secs` it only looks. `credit` is how much can be saved up by spending nothing, and
-        `most` is the greatest that the debt may become.
-        """
-        now = time.time()
-        with self.transaction(write=secs > 0) as db:
-            paid: float = db.execute(DEBT_QUERY, [account, name, now]).fetchone()[0]
-            if secs > 0:
-                paid = min(max(paid, now - credit) + secs, now + most)
-                db.execute("REPLACE INTO debts VALUES (?, ?, ?, ?)", [account, name, now, paid])
-        return max(0, paid - now)
-
 
 def create_private(path: Path) -> None:
     """Makes the database's file. It holds private text, and by default lies in a git checkout."""
@@ -1182,59 +1145,14 @@ def create_private(path: Path) -> None:
     path.touch(0o600)
 
 
-# ==== 6. HTTP: urllib, the cache and the budget ===================================================
-# A Client makes the requests of one poll. The token is the user's, and their other tools need it
-# too, so two things spare it.
-#
-# The cache. Every GET is conditional, and GitHub does not charge for a 304. But most are not sent
-# at all. What another wait has just fetched is used as it is, so many waits cost little more than
-# one. And while checks run, only the lists that show them are asked for at every poll.
-#
-# The budget. What a poll has spent becomes a debt of time, shared by all processes, and a wait's
-# next poll comes no sooner than the debt is paid. Under load, the waits therefore take turns.
-#
-# The token goes to its own origin alone, and into nothing that is kept.
+# ==== 6. Wire: urllib =============================================================================
+# Every request goes through here, and ends by a deadline. The token goes to its own origin alone.
+# Which requests are worth sending is for the cache and the budget to say (section 16).
 
 MAX_REPLY_BYTES = 16 << 20
 MAX_REPLY_SECS = 30
 MAX_HOPS = 6  # A request and its redirects.
-BURST = 30  # How many requests may go at once, before the budget sets their pace.
-
-# The debts.
-RATE = "rate"  # Every request adds to it.
-QUOTA = "quota"  # One that the host charges for adds more, the less quota there is left.
-ENGINE = "engine"  # The background thread's requests add to it twice over.
-LIMIT = "limit"  # The host has told us to stop. Some requests have a limit of their own too.
-
-
-class Ask(NamedTuple):
-    """How a request is to be treated."""
-
-    # The statuses with which some tokens are always refused it. Those read as null.
-    refusals: Sequence[int] = ()
-    # For what seldom changes: it is asked for once in this many maximum intervals, or NEVER again.
-    every: float = 0
-    check: Callable[[Field], object] = bool  # Raises a Failure if the reply is not to be kept.
-    tag: str = ""  # A reply that was cached under another tag is of no use.
-    accept: str = ""  # A media type whose body is plain text. It reads as a JSON string.
-    limit: str = LIMIT  # The debt to which a rate limit on this request goes.
-    query: Json = None  # Makes it a POST of GraphQL.
-    anywhere: bool = False  # It may be redirected to another origin, which gets no token.
-
-
-SELDOM = 10  # For Ask.every: once in five minutes, by default.
-
-
-class Reply(NamedTuple):
-    """An answer as it is cached."""
-
-    status: int
-    body: str = ""  # JSON; or for a refusal, our message about it.
-    url: str = ""  # Where it came from. That spares a renamed repository's redirects.
-    etag: str = ""
-    next_page: str = ""
-    refused_since: float = NEVER
-    checked: float = 0  # When the host was last asked for it. 0 until it has been stored.
+REDIRECTS = 301, 302, 303, 307, 308
 
 
 @functools.lru_cache  # A TLS context takes 60 ms to make.
@@ -1244,20 +1162,73 @@ def opener() -> Any:
     urllib's own would take the token along a redirect, raise on a 304, and open file: URLs.
     """
     director = request.OpenerDirector()
-    https = request.HTTPSHandler(context=ssl.create_default_context())
-    for handler in (
-        https,
-        request.HTTPHandler(),
-        request.ProxyHandler(),
-        request.UnknownHandler(),
-    ):
-        director.add_handler(handler)
+    director.add_handler(request.HTTPSHandler(context=ssl.create_default_context()))
+    director.add_handler(request.HTTPHandler())
+    director.add_handler(request.ProxyHandler())
+    director.add_handler(request.UnknownHandler())
     return director
+
+
+class Wire:
+    """Sends an account's requests. It shows each of the host's responses to `on_response`."""
+
+    def __init__(
+        self, account: Account, settings: Settings, on_response: Callable[[Any], None]
+    ) -> None:
+        self.account = account
+        self.settings = settings
+        self.on_response = on_response
+
+    def send(self, url: str, headers: Object, body: bytes | None) -> tuple[Any, bytes]:
+        """Returns a response of any status, and its whole body."""
+        deadline = time.monotonic() + MAX_REPLY_SECS
+        response = self.within(deadline, self.open, url, headers, body)
+        return response, self.within(deadline, read_body, response)
+
+    def download(self, url: str, deadline: float) -> Iterator[bytes]:
+        """Yields a file of any size, piece by piece. It may live on another origin."""
+        response = self.within(deadline, lambda: self.open(url, {}, may_leave=True))
+        pieces = pieces_of(response)
+        while (piece := self.within(deadline, next, pieces, b"")) and response.status == 200:
+            yield piece
+
+    def open(
+        self, url: str, headers: Object, body: bytes | None = None, may_leave: bool = False
+    ) -> Any:
+        """Sends a request and follows its redirects. Only here does a token leave the process."""
+        account = self.account
+        headers = {"User-Agent": f"dumbwaiter/{__version__}", **account.host.headers, **headers}
+        for _ in range(MAX_HOPS):
+            outgoing = request.Request(url, body, headers)
+            is_at_home = origin(url) == origin(account.api)
+            if not is_at_home and not may_leave:
+                raise ValueError("it points to another origin")
+            if is_at_home and account.token:
+                outgoing.add_header("Authorization", f"Bearer {account.token}")
+            response = opener().open(outgoing, timeout=MAX_REPLY_SECS)
+            if is_at_home:
+                self.on_response(response)
+            if response.status not in REDIRECTS:
+                return response
+            response.close()
+            url = urljoin(url, response.headers["Location"])
+        raise ValueError("it redirects in a circle")
+
+    def within(self, deadline: float, work: Callable[..., T], *arguments: Any) -> T:
+        """Does some I/O by a deadline, and turns whatever urllib raises into a Failure.
+
+        A socket's own timeout is for each read, so a reply that drips would never end.
+        """
+        try:
+            return Worker(work, *arguments).result(deadline)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise network_failure(error, self.account, self.settings) from None
 
 
 def pieces_of(response: Any) -> Iterator[bytes]:
     with response:
-        yield from iter(lambda: response.read1(1 << 18), b"")
+        while piece := response.read1(1 << 18):
+            yield piece
     if response.length:
         raise ConnectionError("the reply was cut short")
 
@@ -1270,223 +1241,6 @@ def read_body(response: Any) -> bytes:
         if len(body) > MAX_REPLY_BYTES:
             raise ValueError("a reply is over the limit of 16 MiB")
     return bytes(body)
-
-
-class Client:
-    """The requests of one poll. A provider calls fetch(), which tries the cache, then the wire."""
-
-    sent = 0  # Requests in this read.
-    unpaid = 0  # Requests not yet added to the RATE debt.
-    quota_secs = 0.0  # What this poll will add to the QUOTA debt.
-    resets_in = 0.0
-
-    def __init__(self, account: Account, settings: Settings, store: Store, pace: Pace) -> None:
-        self.account = account
-        self.settings = settings
-        self.store = store
-        self.pace = pace
-        # The cache is not used for an Ask whose `every` is less than this. So a wait's first poll
-        # takes from it only what seldom changes, and a second read only what never does.
-        self.distrusts: float = SELDOM if pace.is_first else 0
-        self.secs_per_request = settings.poll_min / account.host.requests_per_interval
-        self.replies: dict[str, Reply] = {}  # So that one read asks for nothing twice.
-        # The login is asked once a poll, unless the token that it gives may need renewing.
-        self.may_log_in = account.token or account.host.renew_command
-        account.log_in()
-        self.owe = functools.partial(store.owe, account.key)
-        self.as_of = time.time()  # No reply that is wanted at every poll is older than this.
-
-    # -- The wire
-
-    def open(self, url: str, ask: Ask, etag: str = "") -> Any:
-        """Sends a request and follows its redirects. Only here does a token leave the process."""
-        account = self.account
-        headers = {
-            "User-Agent": f"dumbwaiter/{__version__}",
-            "Accept": ask.accept,
-            "Content-Type": ask.query and "application/json",
-            "If-None-Match": etag,
-        }
-        headers = {**account.host.headers, **non_empty(**headers)}
-        for _ in range(MAX_HOPS):
-            outgoing = request.Request(url, ask.query and dump(ask.query).encode(), headers)
-            is_ours = origin(url) == origin(account.api)
-            if not is_ours and not ask.anywhere:
-                raise ValueError("it points to another origin")
-            if is_ours and account.token:
-                outgoing.add_header("Authorization", f"Bearer {account.token}")
-            response = opener().open(outgoing, timeout=MAX_REPLY_SECS)
-            if is_ours:
-                self.count(response, ask)
-            if response.status not in (301, 302, 303, 307, 308):
-                return response
-            response.close()
-            url = urljoin(url, response.headers["Location"])
-        raise ValueError("it redirects in a circle")
-
-    def exchange(self, url: str, cached: Reply, ask: Ask) -> Reply:
-        """Returns the host's answer or its refusal. Anything else will pass, and is raised."""
-        token = self.account.token
-        response = self.open(url if self.distrusts else cached.url or url, ask, cached.etag)
-        body = read_body(response)
-        if response.status == 304 and cached.status == 200:
-            return cached
-        if response.status == 401 and token and self.may_log_in:
-            self.may_log_in = ""
-            if self.account.log_in(refused=token) != token:
-                return self.exchange(url, cached, ask)
-        if secs := rate_limit_secs(response, body, ask):
-            self.owe(ask.limit, secs, most=secs)
-            raise rate_limited(secs)
-        return as_reply(response, body, ask, self)
-
-    def within(self, deadline: float, work: Callable[..., T], *arguments: Any) -> T:
-        """Does some I/O by a deadline, and turns whatever urllib raises into a Failure.
-
-        A socket's own timeout is for each read, so a reply that drips would never end.
-        """
-        try:
-            return Worker(work, *arguments).result(deadline)
-        except (OSError, ValueError, RecursionError, http.client.HTTPException) as error:
-            raise network_failure(error, self) from None
-
-    def download(self, path: str, deadline: float) -> Iterator[bytes]:
-        """Yields a file of any size, piece by piece. It may live on another host."""
-        response = self.within(deadline, self.open, self.account.api + path, Ask(anywhere=True))
-        pieces = pieces_of(response)
-        while (piece := self.within(deadline, next, pieces, b"")) and response.status == 200:
-            yield piece
-
-    # -- The cache
-
-    def distrust_cache(self) -> None:
-        """Begins a read that asks the host for everything that could have changed."""
-        self.distrusts = NEVER
-        self.replies = {}
-        if self.sent <= BURST:  # A large read has had its burst.
-            self.sent = 0
-
-    def fetch(self, url: str, ask: Ask) -> tuple[Reply, Field]:
-        """Returns a reply and its JSON, from the cache or else from the host."""
-        key = f"{self.account.key} {url} {ask.tag}"
-        cached = self.replies.get(key) or self.store.recall(key)
-        reply = self.replies.get(key) or self.reusable(key, url, cached, ask)
-        if not reply:
-            self.take_turn(ask)
-            deadline = time.monotonic() + MAX_REPLY_SECS
-            reply = self.within(deadline, self.exchange, url, cached, ask)
-        if reply.status != 200:
-            self.accept_refusal(key, reply, cached, ask)
-            return reply, Field(None, url)
-        value = Field(json.loads(reply.body), url)
-        ask.check(value)  # Before it is kept.
-        self.replies[key] = reply
-        if not reply.checked:
-            self.store.remember(key, reply)
-        if ask.refusals and not self.was_answered(key, within=HOUR):
-            self.store.remember(kind_of_request(key), Reply(200))
-        return reply, value
-
-    def reusable(self, key: str, url: str, cached: Reply, ask: Ask) -> Reply | None:
-        """Returns a cached reply if it will do."""
-        pace = self.pace
-        now = time.time()
-        age = now - cached.checked
-        if ask.every < self.distrusts or age < 0:
-            return None
-        if cached.status != 200:
-            # Each refusal costs quota, so one that stands is asked about ever less often.
-            has_stood = cached.checked - cached.refused_since
-            return cached if age < min(HOUR, 10 * has_stood) else None
-        if ask.every or (pace.live and url not in pace.live):
-            # It is wanted once in a period. Each address has its own phase in that, or they would
-            # all fall due together. Under load the period grows, to leave room for the live lists.
-            # A period of NEVER does not come round.
-            stretch = min(1 + int(pace.slowed), NEVER if ask.every == SELDOM else 4)
-            period = (ask.every or 1) * self.settings.poll_max * stretch
-            phase = int(digest(url)[:8], 16) / 1000
-            if age < (now + phase) % period:
-                return cached
-        # It is due, unless another wait has just asked. If not, all who share it find it stale at
-        # once, and the one that re-dates it asks for them all.
-        is_shared = cached.checked > pace.polled and age < 0.7 * pace.interval
-        if not is_shared and self.store.redate(key, cached.checked):
-            return None
-        asked = cached.checked if is_shared else now
-        self.as_of = min(self.as_of, asked)
-        time.sleep(max(0, asked + self.settings.confirm - now))  # The answer may be on its way.
-        return self.store.recall(key)
-
-    def accept_refusal(self, key: str, reply: Reply, cached: Reply, ask: Ask) -> None:
-        """Raises a Failure, unless the refusal was expected and is for good.
-
-        To go on without a list that a glitch had refused would be to judge half a read. So where
-        such a request was answered within a day, its refusal must stand for the grace.
-        """
-        if reply.status not in ask.refusals:
-            raise Failure("auth" if reply.status in (401, 403) else "not_found", reply.body)
-        since = min(time.time(), cached.refused_since)
-        if not reply.checked:
-            self.store.remember(key, reply._replace(refused_since=since))
-        if self.was_answered(key, within=DAY):
-            if time.time() - since < self.settings.grace:
-                raise unavailable(
-                    f"{reply.body} It was answered before, so this may be a glitch"
-                )
-            self.store.remember(kind_of_request(key), reply)
-
-    def was_answered(self, key: str, within: float) -> bool:
-        """Whether the host has lately answered a request of this kind. fetch() notes that."""
-        note = self.store.recall(kind_of_request(key))
-        return note.status == 200 and time.time() - note.checked < within
-
-    # -- The budget
-
-    def take_turn(self, ask: Ask) -> None:
-        """Obeys a rate limit. And paces a large read, which might else meet one at every try."""
-        self.sent += 1
-        if self.sent > BURST:
-            self.unpaid -= 1
-            time.sleep(self.owe(RATE, self.secs_per_request))
-        if paused := max(map(self.owe, {LIMIT, ask.limit})):
-            raise rate_limited(paused)
-
-    def count(self, response: Any, ask: Ask) -> None:
-        """Notes the host's clock, and what a request has cost."""
-        account = self.account
-        account.skew = host_time_of(response) - time.time()
-        self.unpaid += 1
-        left, resets_in = quota_of(response)
-        if self.settings.debug:  # Unbuffered, since any thread may write.
-            line = f"dumbwaiter: {address(response.url)} {response.status}, quota {left:.0f}\n"
-            os.write(2, self.settings.redact(line).encode())
-        is_free = response.status == 304 and account.has_free_304s()
-        if resets_in and not is_free and ask.limit == LIMIT:
-            # At this price, half of what is left lasts until the reset. With no token all may go,
-            # less what one more poll would take.
-            spendable = left / 2 if account.token else left - BURST / 2
-            self.quota_secs += resets_in / max(1, spendable)
-            self.resets_in = resets_in
-
-    def pay(self, by_engine: bool) -> float:
-        """Adds this poll to the debts, and returns how long the wait's next poll must wait.
-
-        A first poll asks for everything, and only once. It is let off the rate, or many agents
-        that start together would all be slow. Nor does it show that later polls will cost quota.
-        """
-        is_first = self.pace.is_first
-        secs = 0 if is_first else self.unpaid * self.secs_per_request
-        if by_engine:
-            self.owe(ENGINE, 2 * max(secs, self.quota_secs), most=HOUR)
-        for_rate = self.owe(RATE, secs, credit=BURST * self.secs_per_request)
-        for_quota = self.owe(QUOTA, self.quota_secs, self.resets_in / 10, self.resets_in)
-        costs_quota = not self.account.has_free_304s() or (self.quota_secs and not is_first)
-        return max(for_rate, for_quota if costs_quota else 0)
-
-
-def kind_of_request(key: str) -> str:
-    """Returns a key that is equal for requests that differ only in their commit, run or comment."""
-    return re.sub(r"(?<=[/= ])[0-9a-f]{24,}|(?<!projects/)\b\d+\b", "", key) + " kind"
 
 
 # ##################################################################################################
@@ -3610,6 +3364,7 @@ def describe(
                     f"Tell the user what error.message says; once it is mended, call {resume}."
                 )
             else:
+                error["message"] += " The wait retries by itself: keep awaiting it."
                 error["retry_after_secs"] = max(0, math.ceil(pace.due - time.time()))
     result = non_empty(
         wait_id=wait.id,
@@ -3738,6 +3493,451 @@ def headline(event: Json) -> str:
 # PART III. THE EDGES
 # ##################################################################################################
 
+# ==== 16. Client: the cache and the budget ========================================================
+# A Client makes the requests of one poll. The token is the user's, and their other tools need it
+# too, so two things stand between a provider and the wire.
+#
+# The cache. Every GET is conditional, and GitHub does not charge for a 304. But most are not sent
+# at all. What another wait has just fetched is used as it is, so many waits cost little more than
+# one. And while checks run, only the lists that show them are asked for at every poll.
+#
+# The budget. What a poll has spent becomes a debt of time, and a wait's next poll comes no sooner
+# than the debt is paid. Under load, the waits therefore take turns.
+#
+# Both are shared by all processes that have the same account, and neither ever holds a token.
+
+# A wait's first read, a second read that is to confirm a verdict, or any other.
+ReadMode = Literal["first", "second", "usual"]
+
+
+class Freshness(NamedTuple):
+    """When a cached reply will do."""
+
+    intervals: float  # It is asked for once in this many maximum intervals.
+    reused_in: Sequence[ReadMode]  # The other reads always ask.
+
+
+EACH_POLL = Freshness(0, ["usual"])  # But while checks run, only if it shows them. Else SLOWLY.
+SLOWLY = Freshness(1, ["usual"])
+SELDOM = Freshness(10, ["usual", "first"])
+ONCE = Freshness(NEVER, ["usual", "first", "second"])
+
+# The debts.
+RATE = "rate"  # Every request adds to it.
+QUOTA = "quota"  # One that the host charges for adds more, the less quota there is left.
+BACKGROUND = "background"  # The background thread's requests add to it twice over.
+MAIN_LIMIT = (
+    "limit"  # The host has told us to stop. Some requests have a limit of their own too.
+)
+
+BURST = 30  # How many requests may go at once, before the budget sets their pace.
+
+
+class Ask(NamedTuple):
+    """How a request is to be treated."""
+
+    freshness: Freshness = EACH_POLL
+    variant: str = ""  # A reply that was cached under another variant is of no use.
+    # The statuses with which some tokens are always refused it, and a name for all the requests
+    # that such a token is refused alike.
+    null_if: Sequence[int] = ()
+    endpoint: str = ""
+    validate: Callable[[Field], object] | None = None  # Raises if the reply is not to be kept.
+    text_type: str = ""  # A media type whose body is plain text. It reads as a JSON string.
+    limit: str = MAIN_LIMIT  # The debt to which a rate limit on this request goes.
+    query: Object | None = None  # Makes it a POST of GraphQL.
+
+
+class Reply(NamedTuple):
+    """An answer or a refusal, as it is cached."""
+
+    status: int
+    body: str  # JSON; or for a refusal, our message about it.
+    url: str = ""  # Where it came from. That spares a renamed repository's redirects.
+    etag: str = ""
+    next_page: str = ""
+    refused_since: float = NEVER
+    checked: float = 0  # When the host was last asked for it.
+
+
+class Client:
+    """The requests of one poll. A provider calls fetch(), which tries the cache, then the wire."""
+
+    def __init__(self, account: Account, settings: Settings, store: Store, pace: Pace) -> None:
+        self.account = account
+        self.settings = settings
+        self.cache = Cache(settings, store, pace)
+        self.budget = Budget(account, settings, store)
+        self.mode: ReadMode = "first" if pace.is_first else "usual"
+        self.replies: dict[str, Reply] = {}  # So that one read asks for nothing twice.
+        # The login is asked once a poll, unless the token that it gives may need renewing.
+        self.may_log_in_again = bool(account.token or account.host.renew_command)
+        account.log_in()
+
+    def distrust_cache(self) -> None:
+        """Begins a read that asks the host for everything that could have changed."""
+        self.mode = "second"
+        self.replies = {}
+        self.budget.allow_burst()
+
+    def fetch(self, url: str, ask: Ask) -> tuple[Reply, Field | None]:
+        """Returns a reply and its JSON, which is None for a refusal that was expected."""
+        key = f"{self.account.key} {url} {ask.variant}"
+        reply = self.replies.get(key) or self.reply_for(key, url, ask)
+        endpoint = f"{self.account.key} {ask.endpoint}"
+        if reply.status in ask.null_if:
+            self.accept_refusal(reply, endpoint)
+            return reply, None
+        if reply.status != 200:
+            raise Failure("auth" if reply.status in (401, 403) else "not_found", reply.body)
+        self.replies[key] = reply
+        if ask.null_if and time.time() - self.cache.answered_at(endpoint) > HOUR:
+            self.cache.set_answered_at(endpoint, time.time())
+        return reply, Field(json.loads(reply.body), url)
+
+    def reply_for(self, key: str, url: str, ask: Ask) -> Reply:
+        """Returns a cached reply if it will do. Else it asks the host, and caches what is new."""
+        cached = self.cache.recall(key)
+        may_reuse = self.mode in ask.freshness.reused_in
+        if (
+            cached
+            and may_reuse
+            and (reply := self.cache.reuse(key, url, cached, ask.freshness))
+        ):
+            return reply
+        self.budget.take_turn(ask.limit)
+        reply = self.exchange(url, cached, ask)
+        if reply.status == 200 and ask.validate:
+            ask.validate(Field(json.loads(reply.body), url))
+        if reply is not cached and reply.status in (200, *ask.null_if):
+            self.cache.remember(key, reply)
+        return reply
+
+    def exchange(self, url: str, cached: Reply | None, ask: Ask) -> Reply:
+        """Returns the host's answer or its refusal. Anything else will pass, and is raised."""
+        token = self.account.token
+        headers = non_empty(Accept=ask.text_type)
+        if cached and cached.etag:
+            headers["If-None-Match"] = cached.etag
+        if cached and cached.url and self.mode == "usual":
+            url = cached.url
+        query = None
+        if ask.query:
+            query = dump(ask.query).encode()
+            headers["Content-Type"] = "application/json"
+        response, body = self.wire(ask.limit).send(url, headers, query)
+
+        if response.status == 304 and cached and cached.status == 200:
+            return cached
+        if response.status == 401 and token and self.may_log_in_again:
+            self.may_log_in_again = False
+            if self.account.log_in(refused=token) != token:
+                return self.exchange(url, cached, ask)
+        if secs := rate_limit_secs(response, body, ask):
+            self.budget.pause(ask.limit, secs=secs)
+            raise rate_limited(secs)
+        if response.status != 200:
+            return self.as_refusal(response, body, cached)
+        return self.as_answer(response, body, ask)
+
+    def wire(self, limit: str = MAIN_LIMIT) -> Wire:
+        """Returns a wire whose requests are counted against this limit."""
+
+        def on_response(response: Any) -> None:
+            self.account.skew = host_time_of(response) - time.time()
+            self.budget.count(response, limit)
+            if self.settings.debug:  # Unbuffered, since any thread may write.
+                left, _ = quota_of(response)
+                line = (
+                    f"dumbwaiter: {address(response.url)} {response.status}, quota {left:.0f}\n"
+                )
+                os.write(2, self.settings.redact(line).encode())
+
+        return Wire(self.account, self.settings, on_response)
+
+    def as_answer(self, response: Any, body: bytes, ask: Ask) -> Reply:
+        """Returns a 200 as it may be kept, with no token in it."""
+        redact = self.settings.redact
+        url = redact(response.url)
+        links = redact(",".join(response.headers.get_all("Link", ())))
+        last = re.search(r'[?&]page=(\d{1,9})[^>]*>; *rel="?last', links)
+        if last and int(last[1]) > MAX_PAGES:
+            raise too_many_pages(url)
+        following = re.search(r'<([^<>]*)>; *rel="?next', links)
+        try:
+            value = body.decode(errors="replace").strip() if ask.text_type else json.loads(body)
+            text = json.dumps(value)  # Written afresh, so that no escape hides a token.
+            next_page = urljoin(url, following[1]) if following else ""
+        except (ValueError, RecursionError) as error:
+            raise network_failure(error, self.account, self.settings) from None
+        etag = response.headers.get("ETag", "")
+        return Reply(200, redact(text), url, redact(etag), next_page)
+
+    def as_refusal(self, response: Any, body: bytes, cached: Reply | None) -> Reply:
+        """Returns a refusal as it may be kept. An error that will pass is raised instead."""
+        redact = self.settings.redact
+        status = response.status
+        words = quoted(redact(hosts_words(response, body)), 300)
+        said = f"The API answered {status} ({words}) for {address(redact(response.url))}"
+        # A proxy's refusal will pass, and so will two that mean "not just now".
+        if status // 100 != 4 or status in (407, 408, 425):
+            raise unavailable(said)
+        if status not in (401, 403):
+            said += ". Check that what you named exists, and is pushed"
+        since = min(time.time(), cached.refused_since if cached else NEVER)
+        return Reply(status, f"{said}. {self.account.advice(status)}", refused_since=since)
+
+    def accept_refusal(self, reply: Reply, endpoint: str) -> None:
+        """Raises a Failure if an expected refusal may yet prove a glitch.
+
+        To go on without a list that a glitch had refused would be to judge half a read. So where
+        the endpoint was answered within a day, its refusal must stand for the grace.
+        """
+        if time.time() - self.cache.answered_at(endpoint) >= DAY:
+            return
+        if time.time() - reply.refused_since < self.settings.grace:
+            raise unavailable(f"{reply.body} It was answered before, so this may be a glitch")
+        self.cache.set_answered_at(endpoint, 0)
+
+
+class Cache:
+    """The stored replies, as one poll sees them."""
+
+    def __init__(self, settings: Settings, store: Store, pace: Pace) -> None:
+        self.settings = settings
+        self.store = store
+        self.pace = pace
+        self.as_of = time.time()  # No reply that is wanted at every poll is older than this.
+
+    def recall(self, key: str) -> Reply | None:
+        rows = self.store.read("SELECT checked, reply FROM replies WHERE key = ?", key)
+        if not rows:
+            return None
+        return Reply(**json.loads(rows[0]["reply"]))._replace(checked=rows[0]["checked"])
+
+    def remember(self, key: str, reply: Reply) -> None:
+        statement = "REPLACE INTO replies VALUES (?, ?, ?)"
+        self.store.write(statement, key, time.time(), json.dumps(reply._asdict()))
+
+    def reuse(self, key: str, url: str, cached: Reply, freshness: Freshness) -> Reply | None:
+        """Returns a reply that will do, or None if it is for this poll to ask the host."""
+        age = time.time() - cached.checked
+        if age < 0:  # The clock has been set back.
+            return None
+        if cached.status != 200:
+            # Each refusal costs quota, so one that stands is asked about ever less often.
+            has_stood = cached.checked - cached.refused_since
+            return cached if age < min(HOUR, 10 * has_stood) else None
+        if self.is_fresh(url, age, freshness):
+            return cached
+        return self.claim_or_share(key, cached.checked)
+
+    def is_fresh(self, url: str, age: float, freshness: Freshness) -> bool:
+        """Whether an address has been asked for in its present period."""
+        pace = self.pace
+        if freshness is EACH_POLL and (not pace.live or url in pace.live):
+            return False
+        if freshness.intervals == NEVER:
+            return True
+        # Under load the period grows, to leave room for the lists that show running checks.
+        stretch = 1 + int(pace.slowed)
+        if freshness is not SELDOM:
+            stretch = min(stretch, 4)
+        period = max(1, freshness.intervals) * self.settings.poll_max * stretch
+        # Each address has its own phase in the period, or they would all fall due together.
+        phase = int(digest(url)[:8], 16) / 1000
+        return bool(age < (time.time() + phase) % period)
+
+    def claim_or_share(self, key: str, checked: float) -> Reply | None:
+        """Returns the reply that another wait has just asked for. Else it claims the asking.
+
+        All who share a reply find it stale at once. The one that re-dates it asks for them all.
+        """
+        now = time.time()
+        asked = checked
+        if checked <= self.pace.polled or now - checked >= 0.7 * self.pace.interval:
+            statement = "UPDATE replies SET checked = ? WHERE key = ? AND checked = ?"
+            if self.store.write(statement, now, key, checked):
+                return None
+            asked = now
+        self.as_of = min(self.as_of, asked)
+        time.sleep(max(0, asked + self.settings.confirm - now))  # The answer may be on its way.
+        return self.recall(key)
+
+    def answered_at(self, endpoint: str) -> float:
+        """Returns when the host last answered there, to within an hour, or 0."""
+        query = "SELECT total(at) FROM answers WHERE endpoint = ?"
+        return float(self.store.read(query, endpoint)[0][0])
+
+    def set_answered_at(self, endpoint: str, at: float) -> None:
+        self.store.write("REPLACE INTO answers VALUES (?, ?)", endpoint, at)
+
+
+# When a debt will be paid. One that is dated ahead is from before the clock was set back.
+DEBT_QUERY = "SELECT total(paid) FROM debts WHERE account = ? AND name = ? AND at < ? + 1"
+
+
+class Budget:
+    """An account's debts, and what one poll is to add to them."""
+
+    def __init__(self, account: Account, settings: Settings, store: Store) -> None:
+        self.account = account
+        self.store = store
+        self.secs_per_request = settings.poll_min / account.host.requests_per_interval
+        self.sent = 0  # Requests in this burst.
+        self.unpaid = 0  # Requests not yet added to the RATE debt.
+        self.quota_secs = 0.0  # What is to be added to the QUOTA debt.
+        self.resets_in = 0.0  # When the quota will be whole again.
+
+    def wait_for(self, debt: str) -> float:
+        """Returns the seconds until a debt is paid."""
+        now = time.time()
+        return float(
+            max(0, self.store.read(DEBT_QUERY, self.account.key, debt, now)[0][0] - now)
+        )
+
+    def charge(
+        self, debt: str, *, secs: float, credit: float = 0, most: float = NEVER
+    ) -> float:
+        """Adds to a debt, and returns the seconds until it is paid.
+
+        `credit` is how much can be saved up by spending nothing, and `most` is the greatest that
+        the debt may become.
+        """
+        if secs <= 0:
+            return self.wait_for(debt)
+        key = self.account.key
+        now = time.time()
+        with self.store.transaction(write=True) as db:
+            paid: float = db.execute(DEBT_QUERY, [key, debt, now]).fetchone()[0]
+            paid = min(max(paid, now - credit) + secs, now + most)
+            db.execute("REPLACE INTO debts VALUES (?, ?, ?, ?)", [key, debt, now, paid])
+        return max(0, paid - now)
+
+    def pause(self, limit: str, *, secs: float) -> None:
+        """Stops the requests under a limit, for every process."""
+        self.charge(limit, secs=secs, most=secs)
+
+    def allow_burst(self) -> None:
+        """Lets another read go at once, unless the last was so large that it had to be paced."""
+        if self.sent <= BURST:
+            self.sent = 0
+
+    def take_turn(self, limit: str) -> None:
+        """Obeys a rate limit. And paces a large read, which might else meet one at every try."""
+        self.sent += 1
+        if self.sent > BURST:
+            self.unpaid -= 1
+            time.sleep(self.charge(RATE, secs=self.secs_per_request))
+        if paused := max(map(self.wait_for, {MAIN_LIMIT, limit})):
+            raise rate_limited(paused)
+
+    def count(self, response: Any, limit: str) -> None:
+        """Notes what a request has cost."""
+        self.unpaid += 1
+        left, resets_in = quota_of(response)
+        is_free = response.status == 304 and self.account.has_free_304s()
+        if resets_in and not is_free and limit == MAIN_LIMIT:
+            # At this price, half of what is left lasts until the reset. With no token all may go,
+            # less what one more poll would take.
+            spendable = left / 2 if self.account.token else left - BURST / 2
+            self.quota_secs += resets_in / max(1, spendable)
+            self.resets_in = resets_in
+
+    def pay(self, is_first: bool, in_background: bool) -> float:
+        """Adds this poll to the debts, and returns how long the wait's next poll must wait.
+
+        A first poll asks for everything, and only once. It is let off the rate, or many agents
+        that start together would all be slow. Nor does it show that later polls will cost quota.
+        """
+        secs = 0 if is_first else self.unpaid * self.secs_per_request
+        if in_background:
+            self.charge(BACKGROUND, secs=2 * max(secs, self.quota_secs), most=HOUR)
+        for_rate = self.charge(RATE, secs=secs, credit=BURST * self.secs_per_request)
+        for_quota = self.charge(
+            QUOTA, secs=self.quota_secs, credit=self.resets_in / 10, most=self.resets_in
+        )
+        was_charged = self.quota_secs > 0 and not is_first
+        if was_charged or not self.account.has_free_304s():
+            return max(for_rate, for_quota)
+        return for_rate
+
+
+# -- What a response says beside its JSON
+
+
+def header_number(response: Any, *names: str) -> float:
+    """Returns the first of these headers that holds a number or a date, or else 0."""
+    for value in present(map(response.headers.get, names)):
+        with suppress(ValueError, TypeError, OverflowError):
+            if value[0].isdigit():
+                return min(float(value), 1e10)
+            return float(email.utils.parsedate_to_datetime(value).timestamp())
+    return 0
+
+
+def host_time_of(response: Any) -> float:
+    return header_number(response, "Date") or time.time()
+
+
+def quota_of(response: Any) -> tuple[float, float]:
+    """Returns how many requests are left, and the seconds until that is reset, or 0 if unknown."""
+    left = header_number(response, "X-RateLimit-Remaining", "RateLimit-Remaining")
+    reset = header_number(response, "X-RateLimit-Reset", "RateLimit-Reset")
+    return left, min(DAY, max(0, reset - host_time_of(response)))
+
+
+def rate_limit_secs(response: Any, body: bytes, ask: Ask) -> float:
+    """Returns how long the host asks us to stop, or 0. It may say so in a 403, or GraphQL in a 200."""
+    left, resets_in = quota_of(response)
+    secs = header_number(response, "Retry-After") or (0 if left else resets_in)
+    if secs > 1e9:  # It is a date.
+        secs = max(1, secs - host_time_of(response))
+    says_so = re.search(rb'(?i)rate limit|"RATE_LIMIT', body[:2000])
+    is_limit = response.status == 429 or (response.status in (403, 503) and (secs or says_so))
+    return min(DAY, secs or MINUTE) if is_limit or (ask.query and says_so) else 0
+
+
+def hosts_words(response: Any, body: bytes) -> str:
+    """Returns the texts in an error's JSON, whatever its shape, and any permission that it names."""
+    said = re.findall(r'[:[] ?"(?!http|\d+")([^"]*)', body.decode(errors="replace"))
+    wanted = [
+        value
+        for name, value in response.headers.items()
+        if name.lower().endswith("-permissions")
+    ]
+    return joined(": ", *said, *wanted)
+
+
+def address(url: str) -> str:
+    """Returns a URL for a message. A download's query is a signature, and so is left out."""
+    return one_line(url.partition("?")[0], 300)
+
+
+def unavailable(what: str) -> Failure:
+    return Failure("unavailable", f"{what}.", needs_person=False)
+
+
+def rate_limited(secs: float) -> Failure:
+    failure = Failure("rate_limit", "The API's rate limit is reached.", needs_person=False)
+    failure.retry_after = secs
+    return failure
+
+
+def too_many_pages(url: str) -> Failure:
+    return unavailable(f"The list at {address(url)} runs past the limit of {MAX_PAGES} pages")
+
+
+def network_failure(error: Exception, account: Account, settings: Settings) -> Failure:
+    what = f"{account.api} could not be read ({quoted(settings.redact(str(error)), 300)})"
+    if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
+        advice = "Set SSL_CERT_FILE to the certificate of the authority that signed it"
+        return Failure("unavailable", f"{what}. {advice}, and restart.")
+    return unavailable(
+        f"{what}; if that lasts, check the network and {account.host.api_variable}"
+    )
+
+
 # ==== 16. Providers: what reading any host involves ===============================================
 # A provider turns one host's JSON into a Snapshot. It settles what only its host's quirks can tell,
 # such as what set a run off, and knows nothing of waits.
@@ -3834,114 +4034,6 @@ def by_id(rows: Iterable[Field]) -> Fields:
     return sorted({row.id: row for row in rows}.values(), key=lambda row: row.id)
 
 
-# -- What a response says beside its JSON
-
-
-def header_number(response: Any, *names: str) -> float:
-    """Returns the first of these headers that holds a number or a date, or else 0."""
-    for value in present(map(response.headers.get, names)):
-        with suppress(ValueError, TypeError, OverflowError):
-            if value[0].isdigit():
-                return min(float(value), 1e10)
-            return float(email.utils.parsedate_to_datetime(value).timestamp())
-    return 0
-
-
-def host_time_of(response: Any) -> float:
-    return header_number(response, "Date") or time.time()
-
-
-def quota_of(response: Any) -> tuple[float, float]:
-    """Returns how many requests are left, and the seconds until that is reset, or 0 if unknown."""
-    left = header_number(response, "X-RateLimit-Remaining", "RateLimit-Remaining")
-    reset = header_number(response, "X-RateLimit-Reset", "RateLimit-Reset")
-    return left, min(DAY, max(0, reset - host_time_of(response)))
-
-
-def rate_limit_secs(response: Any, body: bytes, ask: Ask) -> float:
-    """Returns how long the host asks us to stop, or 0. GitHub may say so in a 403, or in a 200."""
-    left, resets_in = quota_of(response)
-    secs = header_number(response, "Retry-After") or (0 if left else resets_in)
-    if secs > 1e9:  # It is a date.
-        secs = max(1, secs - host_time_of(response))
-    says_so = re.search(rb'(?i)rate limit|"RATE_LIMIT', body[:2000])
-    is_limit = response.status == 429 or (response.status in (403, 503) and (secs or says_so))
-    return min(DAY, secs or MINUTE) if is_limit or (ask.query and says_so) else 0
-
-
-def as_reply(response: Any, body: bytes, ask: Ask, client: Client) -> Reply:
-    """Returns an answer or a refusal as it may be kept, with no token in it."""
-    redact = client.settings.redact
-    status = response.status
-    url = redact(response.url)
-    if status != 200:
-        words = quoted(redact(hosts_words(response, body)), 300)
-        said = f"The API answered {status} ({words}) for {address(url)}"
-        # A proxy's refusal will pass, and so will two that mean "not just now".
-        if status // 100 != 4 or status in (407, 408, 425):
-            raise unavailable(said)
-        check = (
-            "" if status in (401, 403) else " Check that what you named exists, and is pushed."
-        )
-        return Reply(status, f"{said}.{check} {client.account.advice(status)}")
-    value = body.decode(errors="replace").strip() if ask.accept else json.loads(body)
-    links = redact(",".join(response.headers.get_all("Link", ())))
-    last = re.search(r'[?&]page=(\d{1,9})[^>]*>; *rel="?last', links)
-    if last and int(last[1]) > MAX_PAGES:
-        raise too_many_pages(url)
-    following = re.search(r'<([^<>]*)>; *rel="?next', links)
-    return Reply(
-        status,
-        redact(json.dumps(value)),  # Written afresh, so that no escape hides a token.
-        url,
-        etag=redact(response.headers.get("ETag", "")),
-        next_page=urljoin(url, following[1]) if following else "",
-    )
-
-
-def hosts_words(response: Any, body: bytes) -> str:
-    """Returns the texts in an error's JSON, whatever its shape, and the permission that it asks for."""
-    said = re.findall(r'[:[] ?"(?!http|\d+")([^"]*)', body.decode(errors="replace"))
-    return joined(": ", *said, response.headers["X-Accepted-GitHub-Permissions"])
-
-
-def address(url: str) -> str:
-    """Returns a URL for a message. A download's query is a signature, and so is left out."""
-    return one_line(url.partition("?")[0], 300)
-
-
-RETRIES_BY_ITSELF = "The wait retries by itself: keep awaiting it."
-
-
-def unavailable(what: str, kind: ErrorKind = "unavailable") -> Failure:
-    return Failure(kind, f"{what}. {RETRIES_BY_ITSELF}", needs_person=False)
-
-
-def rate_limited(secs: float) -> Failure:
-    failure = unavailable("The API's rate limit is reached", "rate_limit")
-    failure.retry_after = secs
-    return failure
-
-
-def too_many_pages(url: str) -> Failure:
-    return unavailable(f"The list at {address(url)} runs past the limit of {MAX_PAGES} pages")
-
-
-def network_failure(error: Exception, client: Client) -> Failure:
-    account = client.account
-    what = (
-        f"{account.api} could not be read ({quoted(client.settings.redact(str(error)), 300)})"
-    )
-    if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
-        advice = (
-            "Set SSL_CERT_FILE to the certificate of the authority that signed it, and restart."
-        )
-        return Failure("unavailable", f"{what}. {advice}")
-    return unavailable(
-        f"{what}; if that lasts, check the network and {account.host.api_variable}"
-    )
-
-
 # -- The read
 
 PAGE_SIZE = 100
@@ -3990,30 +4082,34 @@ class Provider:
         self.repo = self.path_of(subject.project)
         self.pull_path = f"{self.repo}/{self.pulls}/{subject.pr}"
 
+    def ask(self, path: str, refusals: Sequence[int]) -> Ask:
+        endpoint = re.sub(r"(?<=[/= ])[0-9a-f]{24,}|(?<!projects/)\b\d+\b", "", path)
+        return Ask(
+            null_if=refusals, endpoint=endpoint + dump(self.how.get("variant")), **self.how
+        )
+
     def get(self, path: str, *refusals: int, **how: Any) -> Field:
         """Returns a record. If it is always refused with one of these statuses, it is null."""
-        ask = Ask(refusals, **self.how)._replace(**how)
-        return self.client.fetch(self.account.api + path, ask)[1]
+        url = self.account.api + path
+        record = self.client.fetch(url, self.ask(path, refusals)._replace(**how))[1]
+        return Field(None, url) if record is None else record
 
     def rows(self, path: str, *refusals: int, inside: str = "") -> Fields:
         """Returns a whole list, which may be inside a key of each page."""
         url = first = self.first_page(path)
-        ask = Ask(refusals, **self.how)
+        ask = self.ask(path, refusals)
         rows = []
         for number in range(2, MAX_PAGES + 3):
             reply, page = self.client.fetch(url, ask)
-            if reply.status != 200:
+            if page is None:
                 return REFUSED
             found = page.rows(inside)
             rows += found
-            # An ETag covers one page, and a 304 need not repeat Link. So a full page that is
-            # unchanged may have gained a successor.
             if not reply.next_page and len(found) < PAGE_SIZE:
                 return rows
             if url == first and "order_by=updated_at" in path:
-                # While the first page of such a list is the same, so are the rest.
-                ask = Ask(every=SELDOM, tag=digest(reply.body))
-            ask = ask._replace(refusals=())  # Half a list is of no use.
+                ask = Ask(SELDOM, variant=digest(reply.body))
+            ask = ask._replace(null_if=())  # Half a list is of no use.
             url = reply.next_page or f"{first}&page={number}"
         raise too_many_pages(first)
 
@@ -4076,7 +4172,7 @@ class Provider:
             # The head is missing while a new merge request is being prepared.
             return row.word_if_any("head.sha", "sha"), url, self.read_pull(row)
         is_whole_id = len(sha) in (40, 64)  # What that stands for can never change.
-        head = self.resolve(sha, every=NEVER) if is_whole_id else self.resolve(sha or ref)
+        head = self.resolve(sha, freshness=ONCE) if is_whole_id else self.resolve(sha or ref)
         page = f"tree/{quote(ref)}" if ref else f"commit/{head}"
         divider = "/-" if provider == "gitlab" else ""
         return head, f"{self.account.web}/{project}{divider}/{page}", None
@@ -4102,7 +4198,7 @@ class Provider:
         )
 
     def read_me(self) -> str:
-        if login := self.get("/user", 403, every=SELDOM).text("login", "username"):
+        if login := self.get("/user", 403, freshness=SELDOM).text("login", "username"):
             return login
         raise Failure(
             "auth", "@me needs a person's token, not an app's: give the login instead."
@@ -4113,7 +4209,7 @@ class Provider:
         try:
             return self.resolve(self.subject.ref)
         except Failure:
-            if self.client.pace.is_first:
+            if self.client.cache.pace.is_first:
                 raise
             return ""
 
@@ -4124,7 +4220,7 @@ class Provider:
     def checks_elsewhere(self, ref: str = "", sha: str = "") -> Checks:
         """Returns what counts on the base, or on a queue's commit. No verdict rests on it."""
         subject = self.subject._replace(pr=0, ref=ref, sha=sha)
-        other = type(self)(subject, self.client, every=SELDOM, tag="elsewhere")
+        other = type(self)(subject, self.client, freshness=SELDOM, variant="elsewhere")
         return Count(other.read(Needs({HEAD, CHECKS})), subject, {}).counted
 
     def check(self, key: str, row: Field, name: str, word: str, **more: Any) -> Check:
@@ -4166,7 +4262,11 @@ class Provider:
 
         def pieces() -> Iterator[bytes]:
             try:
-                yield from () if "log" in row else self.client.download(path, deadline)
+                yield from (
+                    ()
+                    if "log" in row
+                    else self.client.wire().download(self.account.api + path, deadline)
+                )
             except Failure:
                 ending.append(CUT_SHORT)
 
@@ -4308,7 +4408,7 @@ class GitHub(Provider):
         """The JSON would hold the whole diff, so this asks for the bare id."""
         path = f"{self.repo}/commits/{url_path(revision)}"
         return self.get(
-            path, accept="application/vnd.github.sha", check=Field.word, **how
+            path, text_type="application/vnd.github.sha", validate=Field.word, **how
         ).word()
 
     def read_tip(self) -> str:
@@ -4412,7 +4512,7 @@ class GitHub(Provider):
         if not sha or pull.state != "open" or pull.mergeability == "conflict":
             return []  # If there is one, it is of an earlier head.
         # The tag keeps a refusal for this commit from being taken for one of the head.
-        merge = GitHub(self.subject, self.client, tag="merge")
+        merge = GitHub(self.subject, self.client, variant="merge")
         statuses = Worker(merge.statuses, sha, 404, 422)
         checks = self.standing_alone(merge.check_runs(sha, 404, 422)) + statuses.result()
         if pull.mergeability == "computing":  # The last one is shown until the new one is made.
@@ -4525,7 +4625,7 @@ class GitHub(Provider):
     def required(self) -> Required:
         """Reads rulesets and classic protection. A stacked pull request obeys its stack's base."""
         base = url_path(self.record.text("stack.base.ref", "base.ref"))
-        seldom = GitHub(self.subject, self.client, every=SELDOM)
+        seldom = GitHub(self.subject, self.client, freshness=SELDOM)
         rules = seldom.rows(f"{self.repo}/rules/branches/{base}", 403, 404)
         # Classic protection's own endpoint is for admins, but the branch's record has this.
         branch = seldom.get(f"{self.repo}/branches/{base}", 403, 404)
@@ -4585,10 +4685,14 @@ class GitHub(Provider):
         owner, name = self.subject.project.split("/")
         body = {"query": query, "variables": {"owner": owner, "name": name, **variables}}
         ask = Ask(
-            every=1, check=self.raise_errors, tag=digest(body, tag), limit="graphql", query=body
+            freshness=SLOWLY,
+            validate=self.raise_errors,
+            variant=digest(body, tag),
+            limit="graphql",
+            query=body,
         )
         url = re.sub(r"(?<=/api)/v3$", "", account.api) + "/graphql"
-        return self.client.fetch(url, ask)[1].at("data.repository")
+        return (self.client.fetch(url, ask)[1] or Field(None, url)).at("data.repository")
 
     def raise_errors(self, answer: Field) -> None:
         """GraphQL's errors come in a 200."""
@@ -4837,7 +4941,7 @@ class GitLab(Provider):
 
     def resolve(self, revision: str, **how: Any) -> str:
         path = f"{self.repo}/repository/commits/{url_path(revision, safe='')}"
-        return self.get(path, check=lambda commit: commit.word("id"), **how).word("id")
+        return self.get(path, validate=lambda commit: commit.word("id"), **how).word("id")
 
     def read_tip(self) -> str:
         source = self.record.number("source_project_id")  # Null once a fork has been deleted.
@@ -4848,7 +4952,7 @@ class GitLab(Provider):
     def find_pull(self, branch: str, source_project: str) -> int:
         path = f"{self.repo}/merge_requests?state=opened&source_branch={quote(branch, safe='')}"
         for row in self.rows(path, 403):
-            source = self.get(self.path_of(source_project), every=SELDOM)
+            source = self.get(self.path_of(source_project), freshness=SELDOM)
             if row.number("source_project_id") == source.id:  # Forks share branch names.
                 return row.number("iid")
         return 0
@@ -4917,7 +5021,7 @@ class GitLab(Provider):
             return False
         path = f"{self.project_of(pipeline)}/repository/commits/{pipeline.word('sha')}"
         commit = self.get(
-            path, 404, every=NEVER, check=lambda commit: commit.rows("parent_ids")
+            path, 404, freshness=ONCE, validate=lambda commit: commit.rows("parent_ids")
         )
         if self.head in commit.at("parent_ids").expect(list, []):
             return True
@@ -4949,7 +5053,7 @@ class GitLab(Provider):
         )
         if is_shown and not depth:
             # Only its own record has its name, its end, and an error in its YAML.
-            record = self.get(path, 403, 404, tag=digest(row.value)) or row
+            record = self.get(path, 403, 404, variant=digest(row.value)) or row
         # A retry keeps the pipeline's id.
         key = f"pipeline-{row.id}-{record.text('finished_at', 'updated_at')}"
         whole = self.check(key, record, record.text("name") or name, record.word("status"))
@@ -5097,8 +5201,8 @@ class GitLab(Provider):
             401,
             403,
             404,
-            every=NEVER,
-            check=lambda row: row.id,
+            freshness=ONCE,
+            validate=lambda row: row.id,
             limit="users",
         ):
             return record.flag("bot")
@@ -6016,7 +6120,9 @@ def run_command(options: Any, settings: Settings) -> int:
         answer = worker.result()
     except Exception as error:
         failure = as_failure(error, settings)
-        said = settings.redact(str(failure)).replace(RETRIES_BY_ITSELF, "Try again later.")
+        said = settings.redact(str(failure))
+        if not failure.needs_person:
+            said += " Try again later."
         answer = failed_call(Failure(failure.kind, said))
     with tools.delivering([answer]):
         print_result(answer.result, options.json)

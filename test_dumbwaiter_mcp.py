@@ -8789,7 +8789,10 @@ class StorageTest(Story):
     def test_the_stored_format_is_format_4(self):
         """To change a table or a stored field is to change the format. That takes a migration."""
         records = dw.Wait, *dw.RECORDS.values(), dw.QueuedEvent, dw.Alarm, dw.Reply
-        self.assertEqual((dw.FORMAT, dw.digest(dw.SCHEMA.split(), [each._fields for each in records])), (4, "926013dd4f8300ed76782a0a"))
+        self.assertEqual(
+            (dw.FORMAT, dw.digest(dw.SCHEMA.split(), [each._fields for each in records])),
+            (4, "926013dd4f8300ed76782a0a"),
+        )
 
 
 class ClockTest(Story):
