@@ -28,18 +28,19 @@ wait again. When the stored wait is final, the tool returns it, and the reply go
     14. Logs              the few lines that say why a job failed
     15. Results           what an agent reads, and what it is told to do next
     Part III. The edges.
-    16. Providers         what reading any host involves
-    17. GitHub            its JSON becomes a snapshot
-    18. GitLab            likewise
-    19. Basics            time and text
-    20. Settings          the environment and the login
-    21. Arguments         what people and models type becomes a wait
-    22. Command line      the same tools, from a shell
-    23. Checkout          the subject that a git checkout implies
-    24. Stored format     tables and migrations
+    16. Client            the cache and the budget
+    17. Providers         what reading any host involves
+    18. GitHub            its JSON becomes a snapshot
+    19. GitLab            likewise
+    20. Basics            time and text
+    21. Settings          the environment and the login
+    22. Arguments         what people and models type becomes a wait
+    23. Command line      the same tools, from a shell
+    24. Checkout          the subject that a git checkout implies
+    25. Stored format     tables and migrations
 
 A new condition is a row of CONDITIONS (8) and a function that finds its facts (11 to 13). A new
-host is a subclass of Provider (16), named in PROVIDERS (18).
+host is a subclass of Provider (16), named in HOSTS (18).
 
 Words with a fixed meaning:
 
@@ -73,6 +74,7 @@ import sys
 import threading
 import time
 import traceback
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
 from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import datetime
@@ -121,7 +123,7 @@ NEVER = math.inf
 class Subject(NamedTuple):
     """What a wait is about. The keys that do not apply are empty."""
 
-    provider: str  # github or gitlab.
+    provider: str  # A key of HOSTS.
     api: str  # Only a process with this API address polls it, so no token goes astray.
     project: str
     pr: int = 0
@@ -636,7 +638,7 @@ def tool_result(answer: Answer, call: Call) -> Object:
 
 # ==== 3. Tools: the five things that an agent can call ============================================
 # MCP and the command line both come through Tools.call. A tool is a method that takes clean
-# arguments and returns an Answer. The tools' arguments and descriptions are in TOOLS (section 21).
+# arguments and returns an Answer. The tools' arguments and descriptions are in TOOLS (section 22).
 
 # How long a start and a status wait for their poll. Some clients end any call after 60 s.
 START_SECS = 40
@@ -904,8 +906,8 @@ class Engine:
 
     def poll(self, stored: Wait, pace: Pace, client: Client) -> Verdict:
         """Reads the host, judges, and stores the wait."""
-        provider = client.account.host(stored.subject, client)
-        snapshot = provider.read(needs_of(stored, pace.is_first))
+        provider = client.account.host.provider
+        snapshot = provider(stored.subject, client, needs_of(stored, pace.is_first)).read()
         # The comments that are there when a chain starts are no news.
         wait = with_baseline(stored, snapshot) if pace.is_first else stored
         verdict = judge(wait, snapshot, self.settings)
@@ -916,13 +918,20 @@ class Engine:
         if verdict.is_irreversible:
             client.distrust_cache()
             first = verdict
-            verdict = judge(wait, provider.read(needs_of(wait)), self.settings)
+            verdict = judge(
+                wait, provider(wait.subject, client, needs_of(wait)).read(), self.settings
+            )
             if verdict.is_irreversible and verdict.gist != first.gist:
                 # They disagree. The wait stays as it was, and is polled again soon.
                 verdict = Verdict(wait, verdict.failure, has_news=True)
 
         # A final result brings the logs of its failed checks.
-        add_logs(verdict, provider.explain(verdict.wants_logs))
+        add_logs(
+            verdict,
+            provider(wait.subject, client, Needs()).explain(
+                [Inquiry(check, "log" not in row) for check, row in verdict.wants_logs]
+            ),
+        )
         # A poll that failed is no last poll: the machine may just have woken, with no network yet.
         if not verdict.failure or pace.has_lasted(self.settings.grace):
             verdict = expire_if_due(verdict, self.settings)
@@ -1250,41 +1259,42 @@ def read_body(response: Any) -> bytes:
 # ==== 7. Snapshot: what a host shows, in our words ================================================
 # The same records for every host. They are made afresh at each read, and never stored.
 
-# The parts of a snapshot. A poll reads only those that its wait needs.
-HEAD = "head"  # The subject itself.
-TIP = "tip"  # The latest commit of its branch, which gives away a head that is out of date.
-CHECKS = "checks"
-RUNS = "runs"  # The same read as CHECKS, for those who ask about whole runs.
-REVIEWS = "reviews"
-EVENTS = "events"
-REACTIONS = "reactions"  # Read with the events.
-MERGING = "merging"  # Auto-merge, the merge queue and threads.
-ME = "me"  # The token's user.
-
-# The states of a check.
-PASSED = "passed"
-FAILED = "failed"
-CANCELLED = "cancelled"
-SKIPPED = "skipped"  # Or neutral, or allowed to fail.
-RUNNING = "running"
-BLOCKED = "blocked"  # It will not end by itself.
-UNFINISHED = RUNNING, BLOCKED
-
+# A poll reads only the parts that its wait needs.
+Part = Literal[
+    "head",  # The subject itself.
+    "tip",  # The latest commit of its branch, which gives away a head that is out of date.
+    "checks",
+    "runs",  # The same read as the checks, for those who ask about whole runs.
+    "reviews",
+    "events",
+    "reactions",  # Read with the events.
+    "merging",  # Auto-merge, the merge queue and threads.
+    "me",  # The token's user.
+]
+State = Literal[
+    "passed",
+    "failed",
+    "cancelled",
+    "skipped",  # Or neutral, or allowed to fail.
+    "running",
+    "blocked",  # It will not end by itself.
+]
+UNFINISHED: Sequence[State] = "running", "blocked"
 # What can set a run off. Each provider sorts its host's events into these.
-BY_PUSH = "push"
-BY_PULL_REQUEST = "pull request"
-BY_RELEASE = "release"
-BY_QUEUE = "merge queue"
-BY_SCAN = "code scanning"
-BY_RUN = "another run"
-BY_HOST = "the host"  # One of its own services, such as a review bot.
-BY_OTHER = "other"  # Known to be no test: a schedule, a comment, a button.
-BY_UNKNOWN = "unknown"
-
-# What a run is to a subject (section 10).
-TEST = "test"
-SIDE = "side run"
-FOREIGN = "another's"
+Trigger = Literal[
+    "push",
+    "pull request",
+    "release",
+    "merge queue",
+    "scan",
+    "another run",
+    "service",  # One of the host's own, such as a review bot.
+    "no test",  # A schedule, a comment, a button.
+    "unknown",
+]
+Role = Literal["test", "side", "foreign"]  # What a run is to a subject (section 10).
+Mergeability = Literal["mergeable", "unstable", "conflict", "behind", "blocked", "computing"]
+Opinion = Literal["approved", "changes_requested", "dismissed", "requested"]
 
 
 class Check(NamedTuple):
@@ -1292,7 +1302,7 @@ class Check(NamedTuple):
 
     id: str  # A new attempt has a new one.
     name: str
-    state: str
+    state: State
     conclusion: str = ""  # The host's word for how it ended.
     url: str = ""
     began: float = NEVER
@@ -1304,14 +1314,15 @@ class Check(NamedTuple):
     step: str = ""
     app: int = 0  # Who reported it, where the host says.
     is_status: bool = False  # From outside, and known only by its name.
-    role: str = TEST
+    role: Role = "test"
     is_run: bool = False
     is_executing: bool = False  # As opposed to queued.
     is_behind: bool = False  # It cannot start before other jobs have ended.
     is_own: bool = False  # This process is running in it.
     may_be_undone: bool = False  # Its failure may be gone a moment later.
     shown_at: str = ""  # The API's address at which a change in it would show.
-    job_path: str = ""  # Where the API has its log,
+    job_path: str = ""  # Where the API has its steps,
+    log_path: str = ""  # its log,
     annotations_path: str = ""  # and its annotations.
     rerun: str = ""  # The command that runs it again.
 
@@ -1327,12 +1338,14 @@ class Run(NamedTuple):
     order: tuple[float, ...]  # Greater for a run or an attempt that began later.
     workflow: str  # Equal for runs of one definition.
     event: str
-    trigger: str
+    trigger: Trigger
     branch: str  # Empty where the host does not say.
     created: float
     path: str  # The file that defines it.
     jobs: Checks = []
-    role: str = TEST
+    role: Role = "test"
+    note: str = ""  # What could not be seen of it.
+    is_outside: bool = False  # It only gathers the statuses of outside services.
     ran_despite_conflict: bool = True  # A merge conflict would have stopped it, or cannot.
 
 
@@ -1348,6 +1361,13 @@ class Required(NamedTuple):
     resolved_threads: bool = False
 
 
+class Hidden(NamedTuple):
+    """Says that there are checks which cannot be listed, and are not known to have passed."""
+
+    is_running: bool
+    reason: str
+
+
 class CI(NamedTuple):
     """Everything that is attached to one commit, whether or not it counts."""
 
@@ -1355,23 +1375,23 @@ class CI(NamedTuple):
     others: Checks = []  # Those that are in no run.
     required: Required = Required()
     on_base: Checks = []  # What has reported on the tip of the base branch.
-    # If the token may not see some checks: the state of them all, in the host's word, or why not.
-    rollup: str = "SUCCESS"
+    hidden: Hidden | None = None
+    lacks_apps: bool = False  # The token may not list the checks of other apps.
     runs_may_be_late: bool = False  # On this host, a run can appear after all else has ended.
     listed_at: str = ""  # The API's address at which a new check would show.
     note: str = ""
 
 
 class PullRequest(NamedTuple):
-    state: str  # open, closed or merged.
+    state: Literal["open", "closed", "merged"]
     branch: str
     base: str
     draft: bool
     updated: float
     merge_state: str  # The host's own word.
-    mergeability: str  # Ours: mergeable, unstable, conflict, behind, blocked or computing.
-    merge_commit: str  # Once it is merged.
-    created: float = 0
+    mergeability: Mergeability
+    created: float
+    merge_commit: str = ""  # Once it is merged.
 
 
 class Thread(NamedTuple):
@@ -1384,6 +1404,14 @@ class Thread(NamedTuple):
     is_outdated: bool
 
 
+class Ejection(NamedTuple):
+    """Says that the merge queue has put a pull request out."""
+
+    reason: str  # The host's.
+    commit: str  # What the queue tested, if anything. It tells one ejection from the next.
+    checks: Checks  # Of that commit.
+
+
 class Merging(NamedTuple):
     """How a pull request stands on its way to being merged."""
 
@@ -1392,9 +1420,7 @@ class Merging(NamedTuple):
     needs_approval: bool = False
     threads: Sequence[Thread] = ()
     must_resolve: bool | None = False  # Whether open threads stop the merge. None if hidden.
-    ejected_for: str | None = None  # The host's reason, if the queue has put it out.
-    queue_commit: str = ""  # What the queue tested, which tells one ejection from the next.
-    queue_checks: Checks = []  # Of that commit.
+    ejection: Ejection | None = None
 
 
 class Event(NamedTuple):
@@ -1405,7 +1431,7 @@ class Event(NamedTuple):
     body: str
     data: Json  # What a result shows of it, less the body.
     edited_at: float = 0
-    tag: str = ""  # Changes whenever the reactions to it do.
+    reaction_mark: str = ""  # Changes whenever the reactions to it do.
     reactions: Events | None = None  # None unless they were asked for.
 
 
@@ -1418,7 +1444,7 @@ class Stance(NamedTuple):
     id: str  # The same through pushes, and another when the reviewer takes it again.
     author: str
     bot: bool
-    state: str  # approved, changes_requested, dismissed; or requested, until they answer.
+    state: Opinion  # It is `requested` until they answer.
     commit: str = ""
     events: Events = []  # The review and its inline comments, where the host has such.
 
@@ -1426,24 +1452,58 @@ class Stance(NamedTuple):
 Stances = List[Stance]
 
 
+class Inquiry(NamedTuple):
+    """A failed check that is to be explained."""
+
+    check: Check
+    wants_log: bool
+
+
+class Explanation(NamedTuple):
+    """Why a check failed, as far as the host said in time."""
+
+    step: str = ""
+    log: str = ""
+    annotations: Sequence[Object] = ()
+
+
 class Snapshot(NamedTuple):
-    """One read of a subject. A field that is named after a part is empty unless that was read."""
+    """One read of a subject. A part that was not needed, or could not be read, is None."""
 
     head: str
     url: str = ""
     pull: PullRequest | None = None
-    tip: str = ""
-    checks: CI = CI()
-    reviews: Stances = []
-    events: Events | None = None  # None tells a read that failed from an empty discussion.
-    merging: Merging = Merging()
-    me: str = ""
-    failures: dict[str, Failure] = {}  # By the part that could not be read.
+    tip: str | None = None
+    checks: CI | None = None
+    reviews: Stances | None = None
+    events: Events | None = None
+    merging: Merging | None = None
+    me: str | None = None
+    failures: dict[Part, Failure] = {}
+    explanations: dict[
+        str, Explanation
+    ] = {}  # By a check's id. Only a final result gets these.
     at: float = 0  # When the read ended, by our clock,
     host_time: float = 0  # and by the host's.
 
 
-def having(checks: Iterable[Check], *states: str) -> Checks:
+class Needs(NamedTuple):
+    """What a read is to bring."""
+
+    parts: set[Part] = set()
+    known: dict[
+        str, tuple[str, str | None]
+    ] = {}  # Each event's text and reactions, as last seen.
+    is_baseline: bool = False  # All that is said so far is no news.
+    ref_must_exist: bool = False
+
+    def is_known(self, event: Event) -> bool:
+        """Whether an event needs no further request, as for its reactions."""
+        as_it_is = digest(visible(event.body)), event.reaction_mark
+        return self.is_baseline or self.known.get(event.id) == as_it_is
+
+
+def having(checks: Iterable[Check], *states: State) -> Checks:
     """Returns the checks that are in one of these states."""
     return [check for check in checks if check.state in states]
 
@@ -1485,32 +1545,32 @@ class Kind(NamedTuple):
 
 
 STALLS = "conflict", "ejected", "changes_requested", "behind", "threads", "auto_merge_off"
-STALL_KINDS = {f"stall_{cause}": Kind(MERGING, topic=cause) for cause in STALLS}
+STALL_KINDS = {f"stall_{cause}": Kind("merging", topic=cause) for cause in STALLS}
 KINDS = {
-    "merged": Kind(HEAD, NOT_AT_ALL, "pr_merged"),
-    "closed": Kind(HEAD, NOT_AT_ALL, "pr_closed"),
-    "moved": Kind(HEAD, NOT_AT_ALL),
-    "head_mismatch": Kind(TIP, NOT_AT_ALL),
-    "red": Kind(CHECKS, FOR_THE_HEAD, "checks_failed"),  # One for each failure.
-    "ended": Kind(CHECKS, FOR_THE_HEAD, "checks_failed"),  # Red, and nothing is left running.
-    "done": Kind(CHECKS, topic="checks_failed"),  # The same, once the checks have settled.
-    "green": Kind(CHECKS, topic="checks_succeeded"),
-    "checks_blocked": Kind(CHECKS),
-    "no_checks": Kind(CHECKS),
-    "run": Kind(RUNS, FOR_THE_HEAD),  # One for each that has finished.
-    "runs_blocked": Kind(RUNS, topic="checks_blocked"),
-    "no_runs": Kind(RUNS, topic="no_checks"),
-    "approved": Kind(REVIEWS, WHILE_TRUE),
-    "changes_requested": Kind(REVIEWS, WHILE_TRUE),
-    "events": Kind(EVENTS, NOT_AT_ALL),  # The ledger remembers these.
-    "to_do": Kind(EVENTS, NOT_AT_ALL, "events"),  # Those that ask something of the author.
-    "conflict": Kind(TIP),
-    "mergeable": Kind(TIP),
-    "turn": Kind(MERGING, topic="other"),  # Nobody but the author has the move.
+    "merged": Kind("head", NOT_AT_ALL, "pr_merged"),
+    "closed": Kind("head", NOT_AT_ALL, "pr_closed"),
+    "moved": Kind("head", NOT_AT_ALL),
+    "head_mismatch": Kind("tip", NOT_AT_ALL),
+    "red": Kind("checks", FOR_THE_HEAD, "checks_failed"),  # One for each failure.
+    "ended": Kind("checks", FOR_THE_HEAD, "checks_failed"),  # Red, and nothing is left running.
+    "done": Kind("checks", topic="checks_failed"),  # The same, once the checks have settled.
+    "green": Kind("checks", topic="checks_succeeded"),
+    "checks_blocked": Kind("checks"),
+    "no_checks": Kind("checks"),
+    "run": Kind("runs", FOR_THE_HEAD),  # One for each that has finished.
+    "runs_blocked": Kind("runs", topic="checks_blocked"),
+    "no_runs": Kind("runs", topic="no_checks"),
+    "approved": Kind("reviews", WHILE_TRUE),
+    "changes_requested": Kind("reviews", WHILE_TRUE),
+    "events": Kind("events", NOT_AT_ALL),  # The ledger remembers these.
+    "to_do": Kind("events", NOT_AT_ALL, "events"),  # Those that ask something of the author.
+    "conflict": Kind("tip"),
+    "mergeable": Kind("tip"),
+    "turn": Kind("merging", topic="other"),  # Nobody but the author has the move.
     **STALL_KINDS,
     # These two end no wait. They only record what a result has shown.
-    "matrix": Kind(CHECKS, FOR_THE_HEAD),
-    "log": Kind(CHECKS, FOR_THE_HEAD),
+    "matrix": Kind("checks", FOR_THE_HEAD),
+    "log": Kind("checks", FOR_THE_HEAD),
 }
 ENDINGS = ["merged", "closed"]
 
@@ -1538,12 +1598,12 @@ class Condition(NamedTuple):
     subjects: Strings = [PULL_REQUEST]
 
 
-ON_CHECKS = [TIP, CHECKS]
+ON_CHECKS = ["tip", "checks"]
 NO_VERDICT = ["checks_blocked", "no_checks"]
 CONDITIONS = {
     "needs_attention": Condition(
         "something for the author to do",
-        [*ON_CHECKS, REVIEWS, EVENTS, MERGING],
+        [*ON_CHECKS, "reviews", "events", "merging"],
         satisfied_by=[
             *ENDINGS,
             "red",
@@ -1567,42 +1627,42 @@ CONDITIONS = {
     ),
     "workflow_completed": Condition(
         "a workflow run to finish",
-        [TIP, RUNS],
+        ["tip", "runs"],
         ["run"],
         ["runs_blocked", "no_runs"],
         ANY_SUBJECT,
     ),
-    "pr_approved": Condition("an approval", [REVIEWS], ["approved"]),
-    "changes_requested": Condition("a change request", [REVIEWS], ["changes_requested"]),
+    "pr_approved": Condition("an approval", ["reviews"], ["approved"]),
+    "changes_requested": Condition("a change request", ["reviews"], ["changes_requested"]),
     "comment_received": Condition(
-        "a new comment, review or reaction", [EVENTS, REACTIONS], ["events"]
+        "a new comment, review or reaction", ["events", "reactions"], ["events"]
     ),
     "pr_merged": Condition("the merge", [], ["merged"]),
     "pr_closed": Condition("a close or merge", [], ENDINGS),
     "pr_mergeable": Condition(
         "nothing to block the merge", ON_CHECKS, ["mergeable"], ["red", "checks_blocked"]
     ),
-    "merge_conflict": Condition("a merge conflict", [TIP], ["conflict"]),
+    "merge_conflict": Condition("a merge conflict", ["tip"], ["conflict"]),
     "merge_stalled": Condition(
         "auto-merge or the queue to get stuck",
-        [*ON_CHECKS, REVIEWS, MERGING],
+        [*ON_CHECKS, "reviews", "merging"],
         list(STALL_KINDS),
     ),
     "head_changed": Condition("a new head commit", [], ["moved"], subjects=[PULL_REQUEST, REF]),
 }
 
 
-def parts_for(conditions: Iterable[str], filters: Json = None) -> set[str]:
+def parts_for(conditions: Iterable[str], filters: Json = None) -> set[Any]:
     """Returns the parts that must be read to judge these conditions."""
-    parts = {HEAD}.union(*(CONDITIONS[name].parts for name in conditions))
-    if parts & {EVENTS, REVIEWS} and '"@me"' in dump(filters).lower():
-        parts.add(ME)
+    parts = {"head"}.union(*(CONDITIONS[name].parts for name in conditions))
+    if parts & {"events", "reviews"} and '"@me"' in dump(filters).lower():
+        parts.add("me")
     return parts
 
 
 def since_for_checks(wait: Wait) -> float:
     """Returns the time from which a check must have begun, or 0. Comments take `since` first."""
-    return 0 if EVENTS in parts_for(wait.conditions) else since_of(wait)
+    return 0 if "events" in parts_for(wait.conditions) else since_of(wait)
 
 
 def since_of(wait: Wait) -> float:
@@ -1654,10 +1714,10 @@ class Scene:
         self.subject = wait.subject
         self.head = snapshot.head
         self.commit = self.head[:7]  # As a summary names it.
-        self.ci = snapshot.checks
-        self.merging = snapshot.merging
+        self.ci = snapshot.checks or CI()
+        self.merging = snapshot.merging or Merging()
         self.open_threads = [each.url for each in self.merging.threads if not each.is_resolved]
-        self.stances = group_by(snapshot.reviews, lambda stance: stance.state)
+        self.stances = group_by(snapshot.reviews or (), lambda stance: stance.state)
         pull = snapshot.pull
         self.open_pull = pull if pull and pull.state == "open" else None
         self.mergeability = self.open_pull.mergeability if self.open_pull else ""
@@ -1788,13 +1848,23 @@ def outlasts_revision(key: str, head: str) -> bool:
 def find_facts(scene: Scene) -> None:
     """Runs the finders, each of which may use what the ones before it have found."""
     find_state(scene)
-    if TIP in scene.parts and (doubt := doubt_about_head(scene)):
+    if "tip" in scene.parts and (doubt := doubt_about_head(scene)):
         find_stall(scene, "head_mismatch", doubt)
-        if CHECKS in scene.parts:
+        if "checks" in scene.parts:
             scene.show(checks={"state": "pending"})
             scene.blockers.append(PENDING)
-        scene.parts -= {TIP, CHECKS, RUNS, MERGING}  # Nothing about the commit is judged.
-    finders = {CHECKS: find_checks, RUNS: find_runs, EVENTS: find_events, REVIEWS: find_reviews}
+        scene.parts -= {
+            "tip",
+            "checks",
+            "runs",
+            "merging",
+        }  # Nothing about the commit is judged.
+    finders = {
+        "checks": find_checks,
+        "runs": find_runs,
+        "events": find_events,
+        "reviews": find_reviews,
+    }
     for part, find in finders.items():
         if part in scene.parts:
             find(scene)
@@ -1812,7 +1882,9 @@ def find_state(scene: Scene) -> None:
         scene.find("moved", f"the head moved from {before[:7]} to {head[:7]}")
     pull = snapshot.pull
     if not pull:
-        if snapshot.tip not in ("", head):  # Whoever waits here for their fix must be warned.
+        if (
+            snapshot.tip and snapshot.tip != head
+        ):  # Whoever waits here for their fix must be warned.
             scene.remarks.append(
                 f"this wait is pinned, but the ref has moved on to {snapshot.tip[:7]}"
             )
@@ -1831,7 +1903,7 @@ def doubt_about_head(scene: Scene) -> str:
     head = scene.head
     tip = scene.snapshot.tip
     sha = scene.subject.sha
-    if scene.open_pull and tip not in ("", head):  # A push is still landing.
+    if scene.open_pull and tip and tip != head:  # A push is still landing.
         return f"the branch is at {tip[:7]}, but the pull request still shows {head[:7]}"
     if not head or not head.startswith(sha):
         return f"the head is {head[:7] or 'unknown'}, not {sha[:7] or 'yours'}: has that been pushed?"
@@ -1859,7 +1931,7 @@ def deciding_facts(scene: Scene) -> Facts:
 def live_addresses(scene: Scene, unripe: Facts) -> frozenset[str]:
     """Returns where a change in the checks would show, if one is expected."""
     live = [check.shown_at for check in scene.running]
-    is_ripening = any(KINDS[fact.kind].part in (CHECKS, RUNS) for fact in unripe)
+    is_ripening = any(KINDS[fact.kind].part in ("checks", "runs") for fact in unripe)
     if (is_ripening and not live) or any(check.is_run for check in scene.running):
         live.append(scene.ci.listed_at)
     return frozenset(live)
@@ -1995,13 +2067,15 @@ IDLE_SECS = 3 * HOUR  # What is not executing, and has not changed for this long
 
 
 def skipped(check: Check) -> Check:
-    return check._replace(state=SKIPPED)
+    return check._replace(state="skipped")
 
 
 def blocked(checks: Checks, obstacle: str) -> Checks:
     """Returns these checks, with those that were running blocked."""
     return [
-        check._replace(state=BLOCKED, obstacle=obstacle) if check.state == RUNNING else check
+        check._replace(state="blocked", obstacle=obstacle)
+        if check.state == "running"
+        else check
         for check in checks
     ]
 
@@ -2009,7 +2083,7 @@ def blocked(checks: Checks, obstacle: str) -> Checks:
 def with_idle_blocked(checks: Checks, now: float) -> Checks:
     """Blocks what is unfinished of checks that belong together, if all have stood still."""
     times = [each for check in checks for each in (check.began, check.ended) if each < NEVER]
-    is_executing = any(check.is_executing for check in having(checks, RUNNING))
+    is_executing = any(check.is_executing for check in having(checks, "running"))
     if is_executing or now - max(times, default=now) < IDLE_SECS:
         return checks
     return blocked(checks, "has not changed for three hours")
@@ -2020,72 +2094,76 @@ def as_it_will_end(run: Run, now: float) -> Run:
     whole, *jobs = with_idle_blocked([run.check, *run.jobs], now)
     if whole.state not in UNFINISHED:
         # A re-run can list a job twice: once as it ended, and once as queued for good.
-        ended = names(having(jobs, PASSED, FAILED, CANCELLED, SKIPPED))
-        jobs = [job for job in jobs if job.state != RUNNING or job.name not in ended]
+        ended = names(having(jobs, "passed", "failed", "cancelled", "skipped"))
+        jobs = [job for job in jobs if job.state != "running" or job.name not in ended]
         jobs = blocked(jobs, "never ended, though its run has")
     is_own = any(job.is_own for job in jobs)
     # Hosts call a run a success when all that it did was skip.
     only_skipped = jobs and {job.conclusion for job in jobs} <= {"skipped", "neutral"}
     # And neither this process's job nor its run can end before the wait does.
-    if is_own or (whole.state == PASSED and only_skipped):
+    if is_own or (whole.state == "passed" and only_skipped):
         whole = skipped(whole)
     jobs = [
-        job._replace(workflow=whole.workflow, state=SKIPPED if job.is_own else job.state)
+        job._replace(workflow=whole.workflow, state="skipped" if job.is_own else job.state)
         for job in jobs
     ]
-    is_held = is_own or having([whole, *jobs], BLOCKED)
-    if is_held and all(job.is_behind for job in having(jobs, RUNNING)):
+    is_held = is_own or having([whole, *jobs], "blocked")
+    if is_held and all(job.is_behind for job in having(jobs, "running")):
         whole, *jobs = blocked([whole, *jobs], "follows a job that cannot end")
     return run._replace(check=whole, jobs=jobs)
 
 
 def is_going(run: Run) -> bool:
-    return bool(having([run.check, *run.jobs], RUNNING))
+    return bool(having([run.check, *run.jobs], "running"))
 
 
 # -- Whose is it?
 
 TRIGGERS_THAT_TEST = {
-    PULL_REQUEST: [BY_PUSH, BY_PULL_REQUEST],
-    REF: [BY_PUSH, BY_PULL_REQUEST, BY_RELEASE],
-    COMMIT: [BY_PUSH, BY_PULL_REQUEST, BY_RELEASE, BY_QUEUE],
+    PULL_REQUEST: ["push", "pull request"],
+    REF: ["push", "pull request", "release"],
+    COMMIT: ["push", "pull request", "release", "merge queue"],
 }
 FOLLOW_UP_SECS = 5 * MINUTE
 
 
 def is_anothers(run: Run, subject: Subject, pull: PullRequest | None) -> bool:
     """Whether another pull request or another branch set a run off."""
-    if run.trigger in (BY_SCAN, BY_HOST) or not run.branch:
+    if run.trigger in ("scan", "service") or not run.branch:
         return False  # What these call a branch is no guide.
     if not pull:  # Hosts resolve heads/main as main.
         return re.sub("^(heads|tags)/", "", subject.ref) not in ("", run.branch)
-    if run.trigger == BY_PUSH:  # The host itself counts a push of the commit to any branch.
+    if run.trigger == "push":  # The host itself counts a push of the commit to any branch.
         return False
-    is_of_earlier_pull = run.trigger == BY_PULL_REQUEST and run.created < pull.created
+    is_of_earlier_pull = run.trigger == "pull request" and run.created < pull.created
     return is_of_earlier_pull or run.branch != pull.branch
 
 
-def role_of(run: Run, subject: Subject, snapshot: Snapshot, earlier: Runs) -> str:
+def role_of(run: Run, subject: Subject, snapshot: Snapshot, earlier: Runs) -> Role:
     """Returns what a run is to a subject, given the earlier runs that count.
 
     A side run can hold green back, or make red. It cannot make green, or replace another run.
     """
     if subject.run:
-        return TEST
+        return "test"
     if is_anothers(run, subject, snapshot.pull):
-        return FOREIGN
-    if run.trigger == BY_HOST:  # A review bot can fail for reasons of its own.
-        is_required = dict(snapshot.checks.required.checks).keys() & names(run.jobs)
-        return TEST if is_required else FOREIGN
-    if run.trigger == BY_RUN:
+        return "foreign"
+    if run.trigger == "service":  # A review bot can fail for reasons of its own.
+        is_required = dict((snapshot.checks or CI()).required.checks).keys() & names(run.jobs)
+        return "test" if is_required else "foreign"
+    if run.trigger == "another run":
         # It is attached to the branch's tip, whichever commit's run set it off. Only time tells.
         times = [
             at for each in earlier for at in (each.created, each.check.began, each.check.ended)
         ]
-        return SIDE if any(abs(run.created - at) <= FOLLOW_UP_SECS for at in times) else FOREIGN
-    if run.trigger in (BY_SCAN, BY_UNKNOWN):
-        return SIDE
-    return TEST if run.trigger in TRIGGERS_THAT_TEST[kind_of(subject)] else FOREIGN
+        return (
+            "side"
+            if any(abs(run.created - at) <= FOLLOW_UP_SECS for at in times)
+            else "foreign"
+        )
+    if run.trigger in ("scan", "unknown"):
+        return "side"
+    return "test" if run.trigger in TRIGGERS_THAT_TEST[kind_of(subject)] else "foreign"
 
 
 # -- Is it the latest word?
@@ -2103,8 +2181,8 @@ def checks_of(run: Run) -> Checks:
     """
     checks = list(run.jobs)
     state = run.check.state
-    is_explained = having(checks, state, FAILED if state == CANCELLED else state)
-    if not (state == SKIPPED or is_explained):
+    is_explained = having(checks, state, "failed" if state == "cancelled" else state)
+    if not (state == "skipped" or is_explained):
         checks.append(run.check)
     return [check._replace(role=run.role) for check in checks]
 
@@ -2122,8 +2200,8 @@ def heirs_of(run: Run, runs: Runs, cancelled_at: float) -> Iterator[Run]:
     too, so a pass from before the cancellation proves nothing.
     """
     for other in runs:
-        has_passed = other.check.state == PASSED and other.check.ended >= cancelled_at
-        is_kin = other.workflow == run.workflow and other.id != run.id and other.role != SIDE
+        has_passed = other.check.state == "passed" and other.check.ended >= cancelled_at
+        is_kin = other.workflow == run.workflow and other.id != run.id and other.role != "side"
         if is_kin and (has_passed or is_going(other)):
             yield other
 
@@ -2134,20 +2212,20 @@ def without_yielded(run: Run, runs: Runs) -> Run:
     Its failed jobs stay, except for a gate job, which only failed over the cancellation.
     """
     whole = run.check
-    cancelled = having(run.jobs, CANCELLED)
-    if whole.state != CANCELLED and not (cancelled and is_going(run)):
+    cancelled = having(run.jobs, "cancelled")
+    if whole.state != "cancelled" and not (cancelled and is_going(run)):
         return run
     first = min(check.ended for check in cancelled or [whole])
     heirs = list(heirs_of(run, runs, first))
 
     def stays(job: Check) -> bool:
-        if job.state == CANCELLED:
+        if job.state == "cancelled":
             return all(has_skipped(heir, job) for heir in heirs_of(run, runs, job.ended))
-        is_gate = job.state == FAILED and job.began >= first
+        is_gate = job.state == "failed" and job.began >= first
         may_have_it = (heir for heir in heirs if job.name in names(heir.jobs) or is_going(heir))
         return not is_gate or all(has_skipped(heir, job) for heir in may_have_it)
 
-    if whole.state == CANCELLED and heirs:
+    if whole.state == "cancelled" and heirs:
         whole = skipped(whole)
     return run._replace(check=whole, jobs=list(filter(stays, run.jobs)))
 
@@ -2156,7 +2234,7 @@ def has_skipped(run: Run, job: Check) -> bool:
     """A matrix that is skipped is never expanded, so one name stands for all its legs."""
     exact = {each.state for each in run.jobs if each.name == job.name}
     legs = {each.state for each in run.jobs if matrix_name(each.name) == matrix_name(job.name)}
-    return (exact or legs) == {SKIPPED}
+    return (exact or legs) == {"skipped"}
 
 
 def lane(run: Run) -> Json:
@@ -2167,14 +2245,14 @@ def lane(run: Run) -> Json:
 def unreplaced(run: Run, runs: Runs) -> Iterator[Check]:
     """Yields those of a run's checks that no later run or attempt has replaced."""
     later = [each for each in runs if lane(each) == lane(run) and each.order > run.order]
-    later = [each for each in later if each.role != SIDE or each.id == run.id]
+    later = [each for each in later if each.role != "side" or each.id == run.id]
     later_jobs = group_by(jobs_of(later), lambda job: (job.child, job.name))
     for check in checks_of(run):
         again = wholes(later) if check.is_run else later_jobs[check.child, check.name]
         if not is_replaced(check, again):
             # A run that is going may yet replace it.
-            is_in_doubt = check.state not in (PASSED, SKIPPED) and any(map(is_going, later))
-            yield check._replace(state=RUNNING) if is_in_doubt else check
+            is_in_doubt = check.state not in ("passed", "skipped") and any(map(is_going, later))
+            yield check._replace(state="running") if is_in_doubt else check
 
 
 def is_replaced(check: Check, again: Checks) -> bool:
@@ -2182,11 +2260,11 @@ def is_replaced(check: Check, again: Checks) -> bool:
 
     What is running always counts: a quick twin of its run may have passed without testing anything.
     """
-    if check.state == SKIPPED:
+    if check.state == "skipped":
         return bool(again)
-    attempts = [each for each in again if each.state != SKIPPED or each.is_own]
-    ended = 0 if check.state == BLOCKED else check.ended
-    return check.state != RUNNING and any(each.ended >= ended for each in attempts)
+    attempts = [each for each in again if each.state != "skipped" or each.is_own]
+    ended = 0 if check.state == "blocked" else check.ended
+    return check.state != "running" and any(each.ended >= ended for each in attempts)
 
 
 # -- Is that all of them?
@@ -2207,7 +2285,7 @@ class Count:
     """What a commit's CI comes to, for one subject and one wait's filters."""
 
     def __init__(self, snapshot: Snapshot, subject: Subject, filters: Object) -> None:
-        ci = snapshot.checks
+        ci = snapshot.checks or CI()
         self.required = ci.required
         self.named = filters.get("checks", ())
         self.ignored = filters.get("ignore_checks", ())
@@ -2219,11 +2297,11 @@ class Count:
         self.runs: Runs = []  # Those that count.
         foreign: Runs = []
         # What a run has set off comes after all that could have done so.
-        for run in sorted(ci.runs, key=lambda run: (run.trigger == BY_RUN, run.id)):
+        for run in sorted(ci.runs, key=lambda run: (run.trigger == "another run", run.id)):
             role = role_of(run, subject, snapshot, self.runs)
             run = as_it_will_end(run, snapshot.host_time)._replace(role=role)
-            (foreign if role == FOREIGN else self.runs).append(run)
-        self.tests = [run for run in self.runs if run.role == TEST]
+            (foreign if role == "foreign" else self.runs).append(run)
+        self.tests = [run for run in self.runs if run.role == "test"]
         self.counted = latest_word(self.runs)
         for check in ci.others:
             self.counted += with_idle_blocked([check], snapshot.host_time)
@@ -2261,13 +2339,13 @@ class Count:
         """
         for run in self.runs if self.is_by_name else ():
             kin = jobs_of(each for each in self.runs if each.workflow == run.workflow)
-            passed = filter(self.wants, having(kin, PASSED))
+            passed = filter(self.wants, having(kin, "passed"))
             expected = set(names(passed)).difference(names(run.jobs))
-            is_shown = any(map(self.wants, having(run.jobs, RUNNING)))
+            is_shown = any(map(self.wants, having(run.jobs, "running")))
             if is_going(run) and (self.has_wildcard or expected) and not is_shown:
-                yield run.check._replace(state=RUNNING, role=run.role)
+                yield run.check._replace(state="running", role=run.role)
             elif expected:
-                yield from having([run.check], BLOCKED)
+                yield from having([run.check], "blocked")
 
     def missing_names(self) -> Iterator[str]:
         """Yields what must appear and has not. As on the host, another's check will not do."""
@@ -2277,7 +2355,7 @@ class Count:
         for name, app in self.required.checks:
             apps = {check.app for check in self.counted if check.name == name}
             has_reported = apps & {app, 0} if app else apps
-            if not has_reported and self.wants(Check("", name, BLOCKED)):
+            if not has_reported and self.wants(Check("", name, "blocked")):
                 yield name
         for path in self.required.workflows:
             if not self.named and not self.runs_of(path):
@@ -2286,8 +2364,8 @@ class Count:
     def notes(self) -> Iterator[str]:
         """Yields what a reader should know that the verdict does not say."""
         left_out = [check for check in self.foreign if check not in self.seen]
-        if having(self.seen, SKIPPED) != self.seen:  # Else they are all that ran.
-            left_out = having(left_out, FAILED)
+        if having(self.seen, "skipped") != self.seen:  # Else they are all that ran.
+            left_out = having(left_out, "failed")
         if left_out:
             yield f"Left out, as something else set it off: {names_of(left_out)}."
         if not self.named:
@@ -2295,7 +2373,7 @@ class Count:
         if self.seen and not self.checks:  # It may be a workflow's name, for a job's.
             yield f"The filter names none of the checks so far: {names_of(self.seen)}."
         # A review bot may pass with the words that it has not reviewed anything.
-        for check in [each for each in having(self.checks, PASSED) if each.summary][:3]:
+        for check in [each for each in having(self.checks, "passed") if each.summary][:3]:
             yield f"{quoted(check.name)} says {quoted(check.summary, 200)}."
 
 
@@ -2310,7 +2388,7 @@ PENDING = "checks_pending"  # The blocker while there is no such fact, or it is 
 def find_checks(scene: Scene) -> None:
     count = Count(scene.snapshot, scene.subject, scene.filters)
     checks = count.checks
-    scene.running += having(count.concerned, RUNNING)
+    scene.running += having(count.concerned, "running")
     settles_in = time_to_settle(scene, count)  # At every poll, to keep its timer going.
     # Some apps update a check in place, so that one id can fail twice.
     for check in count.counted:
@@ -2329,7 +2407,7 @@ def find_checks(scene: Scene) -> None:
         blocker = PENDING
     elif failed:
         find_done(scene, failed, settles_in)
-        blocker = "checks_blocked" if having(checks, BLOCKED) else ""
+        blocker = "checks_blocked" if having(checks, "blocked") else ""
     elif has_begun:
         blocker = find_green_or_stall(scene, count, settles_in)
     else:
@@ -2352,8 +2430,8 @@ def show_checks(scene: Scene, count: Count, failed: Checks) -> None:
     scene.details["checks"] = non_empty(
         state="pending",
         total=len(checks),
-        passed=len(having(checks, PASSED)),
-        skipped=len(having(checks, SKIPPED)) or None,
+        passed=len(having(checks, "passed")),
+        skipped=len(having(checks, "skipped")) or None,
         pending=unfinished[:MAX_LISTED],
         pending_count=len(unfinished),
         failed=failure_rows(scene, failed),
@@ -2367,12 +2445,12 @@ def show_checks(scene: Scene, count: Count, failed: Checks) -> None:
         scene.running and f"{names_of(scene.running)} to come",
     )
     scene.progress.append(progress)
-    if "workflow" in scene.filters and RUNS not in scene.parts:
+    if "workflow" in scene.filters and "runs" not in scene.parts:
         scene.remarks.append("the workflow filter was not used: it is for workflow_completed")
 
 
 def tally(checks: Checks) -> str:
-    return f"{len(having(checks, PASSED))} of {len(checks)}"
+    return f"{len(having(checks, 'passed'))} of {len(checks)}"
 
 
 def real_failures(checks: Checks, running: Sequence[Check] = ()) -> Checks:
@@ -2380,9 +2458,9 @@ def real_failures(checks: Checks, running: Sequence[Check] = ()) -> Checks:
 
     Those do only if nothing is running, and no failure in their run explains the cancellation.
     """
-    failed = having(checks, FAILED)
+    failed = having(checks, "failed")
     failing = present(check.workflow for check in failed)
-    cancelled = [each for each in having(checks, CANCELLED) if each.workflow not in failing]
+    cancelled = [each for each in having(checks, "cancelled") if each.workflow not in failing]
     return failed if running else failed + cancelled
 
 
@@ -2392,7 +2470,7 @@ def find_failures(scene: Scene, failures: Checks) -> Checks:
     def ripens_in(check: Check) -> float:
         # A retry, or a cancelled run's replacement, may be on its way. And where only a run has
         # failed, one list may be behind the other.
-        may_pass = check.may_be_undone or check.is_run or check.state == CANCELLED
+        may_pass = check.may_be_undone or check.is_run or check.state == "cancelled"
         is_unsure = may_pass and scene.is_new("red", check.id)
         return scene.timer(check.id, scene.settings.confirm) if is_unsure else 0
 
@@ -2464,16 +2542,18 @@ def is_more_due(scene: Scene, count: Count) -> bool:
 def find_green_or_stall(scene: Scene, count: Count, settles_in: float) -> str:
     """With nothing running and nothing failed, finds which it is. Returns the blocker, if any."""
     checks = count.checks
-    has_passed = any(check.role != SIDE or count.is_by_name for check in having(checks, PASSED))
+    has_passed = any(
+        check.role != "side" or count.is_by_name for check in having(checks, "passed")
+    )
     # If all that was asked for by name has run, a conflict has held nothing back.
     is_whole = count.is_by_name and has_passed and not count.has_wildcard
     mergeability = "" if is_whole else mergeability_if_it_stops_ci(scene, count.tests)
     causes = obstacles(count.concerned, count.missing, mergeability)
-    rollup = scene.ci.rollup
-    if has_passed and rollup != "SUCCESS" and not causes:
-        if rollup in ("PENDING", "EXPECTED") and scene.timer("rollup", IDLE_SECS) > 0:
+    hidden = scene.ci.hidden
+    if has_passed and hidden and not causes:
+        if hidden.is_running and scene.timer("hidden", IDLE_SECS) > 0:
             return PENDING
-        causes = f"check runs need the permission Checks: read; their overall state is {rollup}"
+        causes = hidden.reason
     if causes:
         return find_stall(
             scene, "checks_blocked", f"CI is blocked: {causes}", len(count.concerned)
@@ -2500,7 +2580,7 @@ def obstacles(checks: Checks, missing: Strings, mergeability: str) -> str:
     return joined(
         ", and ",
         missing and f"{some_of(missing)} has not reported",
-        *[f"{quoted(check.name)} {check.obstacle}" for check in having(checks, BLOCKED)[:3]],
+        *[f"{quoted(check.name)} {check.obstacle}" for check in having(checks, "blocked")[:3]],
         mergeability == "conflict" and "a merge conflict keeps workflows from running",
     )
 
@@ -2526,13 +2606,13 @@ def find_runs(scene: Scene) -> None:
         for run in scene.ci.runs
         if not is_anothers(run, scene.subject, scene.snapshot.pull)
     ]
-    # GitLab gathers outside statuses in a pipeline, which will do only if there is no other.
-    runs = [run for run in runs if run.event != "external"] or runs
+    # One that only gathers outside statuses will do only if there is no other.
+    runs = [run for run in runs if not run.is_outside] or runs
     awaited = [run for run in runs if is_awaited(run, scene.wait) and stands(run, runs)]
     find_finished(scene, awaited)
 
     # One workflow may start another, so until an awaited one exists, any is worth waiting for.
-    running = having(wholes(awaited or runs), RUNNING)
+    running = having(wholes(awaited or runs), "running")
     missing = present([not awaited and scene.filters.get("workflow")])
     causes = obstacles(wholes(awaited), missing, mergeability_if_it_stops_ci(scene, runs))
     if running:
@@ -2548,7 +2628,7 @@ def find_finished(scene: Scene, runs: Runs) -> None:
     """New runs come first, and failed ones before the rest, as only the first rows get logs."""
     runs = [run for run in runs if run.check.state not in UNFINISHED]
     runs.sort(
-        key=lambda run: (not scene.is_new("run", run.check.id), run.check.state == PASSED)
+        key=lambda run: (not scene.is_new("run", run.check.id), run.check.state == "passed")
     )
     rows = []
     for run in runs[:MAX_LISTED]:
@@ -2570,9 +2650,9 @@ def is_awaited(run: Run, wait: Wait) -> bool:
 def stands(run: Run, runs: Runs) -> bool:
     """Whether a run's own result still says something, given the other runs."""
     left = {check.state for check in unreplaced(without_yielded(run, runs), runs)}
-    if run.check.state in (FAILED, CANCELLED):
-        left &= {FAILED, CANCELLED}
-    return run.check.state != SKIPPED and bool(left - {SKIPPED})
+    if run.check.state in ("failed", "cancelled"):
+        left &= {"failed", "cancelled"}
+    return run.check.state != "skipped" and bool(left - {"skipped"})
 
 
 # -- Which failures to show. A result has room for three logs, and one bug can fail twelve legs of a
@@ -2589,7 +2669,7 @@ def job_of(check: Check) -> str:
 
 def in_telling_order(scene: Scene, failed: Checks) -> Checks:
     """Puts new failures first, then different jobs before more legs, then the earliest to end."""
-    failed.sort(key=lambda each: (each.state != FAILED, each.ended))
+    failed.sort(key=lambda each: (each.state != "failed", each.ended))
     legs = group_by(failed, job_of)
     return sorted(
         failed,
@@ -2603,7 +2683,7 @@ def row_of(check: Check, **more: Json) -> Object:
 
 def failure_rows(scene: Scene, failed: Checks) -> list[Object]:
     """Returns the rows of a `failed` list, and notes the first few for add_logs() to complete."""
-    on_base = names(having(scene.ci.on_base, FAILED))
+    on_base = names(having(scene.ci.on_base, "failed"))
     rows = [
         row_of(each, fails_on_base=each.name in on_base or None) for each in failed[:MAX_LISTED]
     ]
@@ -2616,14 +2696,13 @@ def failure_rows(scene: Scene, failed: Checks) -> list[Object]:
     return rows
 
 
-def add_logs(verdict: Verdict, found: Sequence[Object]) -> None:
-    """Completes a verdict's rows, in place, with what the host had to say of those checks."""
+def add_logs(verdict: Verdict, found: dict[str, Explanation]) -> None:
     outcome = verdict.wait.outcome
-    for (check, row), explanation in zip(verdict.wants_logs, found):
-        if "log" in explanation:  # One that could not be read may come with a later result.
+    for check, row in verdict.wants_logs:
+        if found[check.id].log:
             outcome.facts.append(f"log:{outcome.details['head_sha']}:{check.id}")
-        # What the check says of itself gives way to what was fetched, and that to a pointer.
-        row.update({**non_empty(step=check.step, log=check.summary), **explanation, **row})
+        fetched = non_empty(**found[check.id]._asdict())
+        row.update({**non_empty(step=check.step, log=check.summary), **fetched, **row})
 
 
 # ==== 12. Facts about talk: reviews, and which events are new =====================================
@@ -2640,32 +2719,24 @@ MAX_BODY_CHARS = 4000
 MAX_EVENT_CHARS = 9000  # As JSON, so that any one event fits a result.
 
 
-class Needs(NamedTuple):
-    """What a wait needs of a read."""
-
-    parts: set[str]
-    # Whether an event needs no further request. By default, that is so of them all.
-    is_known: Callable[[Event], bool] = bool
-
-
 def needs_of(wait: Wait, is_first: bool = False) -> Needs:
-    seen = wait.ledger.seen or {}
-
-    def is_known(event: Event) -> bool:
-        is_same = seen.get(event.id) == digest(visible(event))
-        return is_same and wait.ledger.reaction_marks.get(event.id) == event.tag
-
-    parts = parts_for(wait.conditions, wait.filters)
-    return Needs(parts) if is_first and starts_from_now(wait) else Needs(parts, is_known)
+    """Returns what a poll of this wait must read."""
+    marks = wait.ledger.reaction_marks
+    return Needs(
+        parts_for(wait.conditions, wait.filters),
+        known={key: (text, marks.get(key)) for key, text in (wait.ledger.seen or {}).items()},
+        is_baseline=is_first and starts_from_now(wait),
+        ref_must_exist=is_first,
+    )
 
 
 def starts_from_now(wait: Wait) -> bool:
     return wait.memory.chain == wait.id and not since_of(wait)
 
 
-def visible(event: Event) -> str:
+def visible(body: str) -> str:
     """Returns an event's text without the hidden HTML comments, in which bots keep their state."""
-    return re.sub(r"(?s)(?<!`)<!--.*?(-->|\Z)", "", event.body)
+    return re.sub(r"(?s)(?<!`)<!--.*?(-->|\Z)", "", body)
 
 
 def with_baseline(wait: Wait, snapshot: Snapshot) -> Wait:
@@ -2675,13 +2746,13 @@ def with_baseline(wait: Wait, snapshot: Snapshot) -> Wait:
     # A slow first read may hold what was said well after the start.
     start = advanced(wait, snapshot).memory.host_began
     old = [event for event in snapshot.events if event.at < start + 2]
-    seen = {event.id: digest(visible(event)) for event in old}
-    return wait._replace(ledger=Ledger(seen, {event.id: event.tag for event in old}))
+    seen = {event.id: digest(visible(event.body)) for event in old}
+    return wait._replace(ledger=Ledger(seen, {event.id: event.reaction_mark for event in old}))
 
 
 def entry_for(scene: Scene, event: Event, **more: Json) -> Json:
     """Returns an event as it is queued: its time, and what a result shows."""
-    body = visible(event).strip() if is_bot_talk(scene, event.data) else event.body
+    body = visible(event.body).strip() if is_bot_talk(scene, event.data) else event.body
     data = copy.deepcopy(non_empty(**event.data, body=capped(body, MAX_BODY_CHARS), **more))
     shrink(data, MAX_EVENT_CHARS)
     if len(data.get("body", "")) < len(body):
@@ -2729,7 +2800,7 @@ def note_events(scene: Scene) -> None:
     for event in others_events(scene):
         key = event.id
         before = seen.get(key)
-        seen[key] = digest(visible(event))
+        seen[key] = digest(visible(event.body))
         is_timed = since or ledger.seen is None or event.data["kind"] == "reaction"
         is_new = not_before(event.at, start) if is_timed else not before
         is_edited = before != seen[key] if before else not_before(event.edited_at, start)
@@ -2738,7 +2809,7 @@ def note_events(scene: Scene) -> None:
         elif is_edited:
             queue_edit(scene, event)
         if event.reactions is not None:
-            ledger.reaction_marks[key] = event.tag
+            ledger.reaction_marks[key] = event.reaction_mark
     scene.ledger = ledger._replace(seen=seen)
 
 
@@ -2757,7 +2828,7 @@ def passes_author_filters(scene: Scene, author: str, bot: bool) -> bool:
     """People type a login as the page shows it: case, a leading @ and a trailing [bot] may vary."""
 
     def plain(login: str) -> str:
-        login = scene.snapshot.me if login.lower() == "@me" else login
+        login = (scene.snapshot.me or "") if login.lower() == "@me" else login
         # Copilot has two logins.
         return re.sub(r"^@|((?<=copilot)-pull-request-reviewer)?(\[bot\])?$", "", login.lower())
 
@@ -2823,7 +2894,7 @@ def to_do_list(scene: Scene, queued: Object) -> Object:
 # -- Reviews
 
 INSIDERS = "OWNER", "MEMBER", "COLLABORATOR"
-SOMEBODY = "a former reviewer"
+NAMELESS = "a former reviewer"
 
 
 def logins(stances: Iterable[Stance]) -> Strings:
@@ -2831,7 +2902,7 @@ def logins(stances: Iterable[Stance]) -> Strings:
 
 
 def authors(stances: Iterable[Stance]) -> str:
-    return some_of(logins(stances)) or SOMEBODY
+    return some_of(logins(stances)) or NAMELESS
 
 
 def find_reviews(scene: Scene) -> None:
@@ -2855,7 +2926,7 @@ def find_reviews(scene: Scene) -> None:
         if stance.author and not stance.events:
             # GitLab drops the name from a change request when its author is asked to review again.
             # So the nameless request is reported now, and is no news when it is all that is left.
-            scene.find("changes_requested", says, SOMEBODY, wakes=False)
+            scene.find("changes_requested", says, NAMELESS, wakes=False)
     reviews = non_empty(
         approved_by=logins(approvals),
         changes_requested_by=logins(objections),
@@ -2923,32 +2994,32 @@ def blockers_of(scene: Scene, pull: PullRequest) -> Strings:
         "threads": scene.open_threads,
         "review": merging.needs_approval or awaits_reviewer(scene),
         "behind": scene.mergeability == "behind",
-        "ejected": merging.ejected_for is not None,
+        "ejected": merging.ejection,
     }
     return list(filter(applies.get, applies)) or ([] if would_merge(scene) else ["other"])
 
 
 def find_merge(scene: Scene, pull: PullRequest) -> None:
-    checks_allow = CHECKS in scene.parts and set(scene.blockers) <= {"no_checks"}
+    checks_allow = "checks" in scene.parts and set(scene.blockers) <= {"no_checks"}
     scene.blockers = blockers = blockers_of(scene, pull)
     if "turn" in scene.awaited:
         scene.details["blockers"] = blockers  # Even if there are none.
     if scene.awaited & {"merged", "mergeable"}:
         scene.progress.append(f"the merge state is {pull.merge_state}")
-    if TIP not in scene.parts:
+    if "tip" not in scene.parts:
         return
 
     if "conflict" in blockers:
         scene.find("conflict", f"{scene.commit} has a merge conflict with {quoted(pull.base)}")
     if would_merge(scene) and checks_allow and not pull.draft:
         scene.find("mergeable", f"nothing is in the way of merging {scene.commit}")
-    if MERGING in scene.parts and not scene.merging.is_under_way:
+    if "merging" in scene.parts and not scene.merging.is_under_way:
         find_merge_stall(scene)
         find_turn(scene)
     if scene.mergeability == "computing":
         # The host forgets mergeability whenever the base moves. While it works that out again,
         # nothing about the merge is false, and a stall keeps the time that it has stood.
-        scene.parts -= {TIP, MERGING}
+        scene.parts -= {"tip", "merging"}
 
 
 def stall_cause(scene: Scene) -> str:
@@ -2977,16 +3048,15 @@ def find_merge_stall(scene: Scene) -> None:
     kind = f"stall_{cause}"
     if kind not in scene.awaited:
         return
+    ejection = merging.ejection or Ejection("", "", [])
     left = scene.timer(kind, 0 if is_urgent else scene.settings.settle)
-    if not scene.find(kind, f"the merge has stalled ({cause})", merging.queue_commit, left):
+    if not scene.find(kind, f"the merge has stalled ({cause})", ejection.commit, left):
         return
     stall = non_empty(
         cause=cause,
         threads=scene.open_threads[:10] if cause == "threads" else None,
-        reason=merging.ejected_for,
-        failed=failure_rows(
-            scene, in_telling_order(scene, real_failures(merging.queue_checks))
-        ),
+        reason=ejection.reason,
+        failed=failure_rows(scene, in_telling_order(scene, real_failures(ejection.checks))),
     )
     scene.show(merge_stall=stall)
 
@@ -3333,7 +3403,7 @@ MAX_RESULT_CHARS = 11_500  # Clients cut a text of 12,000, and paging adds a few
 
 def name_of(subject: Subject) -> str:
     if subject.pr:
-        return f"{subject.project}{PROVIDERS[subject.provider].mark}{subject.pr}"
+        return f"{subject.project}{HOSTS[subject.provider].mark}{subject.pr}"
     if subject.run:
         return f"run {subject.run} of {subject.project}"
     return f"{subject.project}@{quoted(subject.ref) if subject.ref else subject.sha[:7]}"
@@ -3938,9 +4008,9 @@ def network_failure(error: Exception, account: Account, settings: Settings) -> F
     )
 
 
-# ==== 16. Providers: what reading any host involves ===============================================
+# ==== 17. Providers: what reading any host involves ===============================================
 # A provider turns one host's JSON into a Snapshot. It settles what only its host's quirks can tell,
-# such as what set a run off, and knows nothing of waits.
+# such as what set a run off, and knows nothing of waits. The base class knows no host.
 #
 # Nothing that a host sends is taken on trust. Its JSON is read through Field, so that a value of the
 # wrong type is a failure that names the address and the field, and never a wrong verdict.
@@ -3962,14 +4032,15 @@ class Field:
         return bool(self.value)
 
     def at(self, *paths: str) -> Field:
-        found = self
+        found = []
         for path in paths:
-            found = self
+            field = self
             for key in present(path.split(".")):
-                found = Field(found.expect(dict, {}).get(key), self.url, f"{found.path}.{key}")
-            if found:
-                break
-        return found
+                field = Field(field.expect(dict, {}).get(key), self.url, f"{field.path}.{key}")
+            if field:
+                return field
+            found.append(field)
+        return found[0] if found else self
 
     def malformed(self) -> Failure:
         return unavailable(
@@ -3977,7 +4048,7 @@ class Field:
         )
 
     def expect(self, kind: type[T], default: Json = None) -> T:
-        """With no default, null is malformed."""
+        """Returns the value, if it is of this type. With no default, null is malformed."""
         value = default if self.value is None else self.value
         if type(value) is not kind:  # Not isinstance, to which True is an int.
             raise self.malformed()
@@ -3987,16 +4058,15 @@ class Field:
     def id(self) -> int:
         return self.at("id").expect(int)
 
-    @property
-    def name(self) -> str:
-        """A check's name, which must be there. A commit status calls it its context."""
-        return capped(self.at("name", "context").expect(str), 500)
+    def name(self, path: str = "name") -> str:
+        """Returns a name, which must be there."""
+        return capped(self.at(path).expect(str), 500)
 
     def text(self, *paths: str, limit: int = 500) -> str:
         return capped(self.at(*paths).expect(str, ""), limit)
 
     def word(self, *paths: str, like: str = r"\w{1,64}") -> str:
-        """For a state or a commit's id, which is then safe in an address and in a sentence."""
+        """Returns a state or a commit's id, which is then safe in an address and in a sentence."""
         if found := re.fullmatch(like, self.text(*paths), re.ASCII):
             return found[0]
         raise self.at(*paths).malformed()
@@ -4008,17 +4078,17 @@ class Field:
         return self.at(*paths).expect(bool, False)
 
     def number(self, *paths: str) -> int:
-        return max(0, self.at(*paths).expect(int, 0))  # GitHub writes "any app" as -1.
+        return max(0, self.at(*paths).expect(int, 0))  # A host may write "any" as -1.
 
     def time(self, *paths: str, default: float | None = None) -> float:
-        """With no default, it must be there."""
+        """Returns a time. With no default, it must be there."""
         stamp = self.text(*paths)
         with suppress(ValueError):
             return parse_time(stamp) if stamp or default is None else default
         raise self.at(*paths).malformed()
 
     def rows(self, *paths: str) -> Fields:
-        """A list must be there, since one that is taken for empty may hide a failure."""
+        """Returns a list, which must be there: one that is taken for empty may hide a failure."""
         found = self.at(*paths)
         return [Field(row, self.url, f"{found.path}[]") for row in found.expect(list)]
 
@@ -4038,240 +4108,301 @@ def by_id(rows: Iterable[Field]) -> Fields:
 
 PAGE_SIZE = 100
 MAX_PAGES = 100
-REFUSED: Fields = []  # Stands for a list that this token is always refused. Test it with `is`.
 LOG_SECS = 5
 CUT_SHORT = "[The log could not be read to its end in time.]"
+PLAINLY = Ask()
 
 
-class Provider:
-    """Each host's subclass says where the host is, and has a method to read each part."""
+class Host(NamedTuple):
+    """All that the rest of the program knows of a host. Each has a row in HOSTS."""
 
+    provider: type[Provider]
     api_variable: str
     default_api: str
-    token_variables: Strings
-    program: str  # Its command-line tool, whose login will do for a token,
-    token_command: str  # the arguments with which that prints the token,
-    renew_command = ""  # and those with which it renews one that has run out.
-    rights: str  # What a token needs.
     headers: Object
     requests_per_interval: float  # The budget, for each minimum interval.
-    path_of: Callable[..., str]  # Where the API has a project,
-    pulls: str  # and below that, its pull requests
-    runs: str  # and its runs.
+    has_free_304s: bool  # Given a token.
+    token_variable: str  # The one that a message names.
+    rights: str  # What a token needs.
+    program: str  # Its command-line tool, whose login will do for a token,
+    token_command: str  # the arguments with which that prints the token,
+    renew_command: str | None  # and those with which it renews one that has run out.
     mark: str  # What stands between a project and a pull request's number.
     project_pattern: str
     page_pattern: str  # For a web page's path. Its groups are named after a selector's keys.
-    STATES: dict[str, str]  # Ours for each of its words for how a check stands,
-    unknown_state: str  # and for any other word.
 
-    mergeability: Callable[..., str]  # Our word for how a pull request's record stands.
-    resolve: Callable[..., str]  # The commit for a branch, a tag or a short id.
-    read_tip: Callable[..., str]
-    read_checks: Callable[..., CI]
-    read_reviews: Callable[..., Stances]
-    read_events: Callable[..., Events]
-    read_merging: Callable[..., Merging]
-    find_pull: Callable[..., int]  # A branch's open pull request from a project, or 0.
-    add_explanation: Callable[..., None]  # A failed check's step, log and annotations.
 
-    def __init__(self, subject: Subject, client: Client, **how: Any) -> None:
+class Head(NamedTuple):
+    """What a read learns first, and passes to the reader of each part."""
+
+    sha: str  # Empty while a new pull request is being prepared.
+    url: str  # The subject's web page.
+    record: Field  # The host's JSON of the pull request or the run. Null for other subjects.
+    pull: PullRequest | None = None
+
+
+class FailedStep(NamedTuple):
+    name: str = ""
+    began: float = 0
+
+
+class Provider(ABC):
+    """One read of one subject. A host's subclass has each of the abstract methods."""
+
+    def __init__(
+        self, subject: Subject, client: Client, needs: Needs, is_side_read: bool = False
+    ) -> None:
         self.subject = subject
         self.client = client
         self.account = client.account
-        self.how = how  # Fields of Ask, for every request.
-        self.repo = self.path_of(subject.project)
-        self.pull_path = f"{self.repo}/{self.pulls}/{subject.pr}"
-
-    def ask(self, path: str, refusals: Sequence[int]) -> Ask:
-        endpoint = re.sub(r"(?<=[/= ])[0-9a-f]{24,}|(?<!projects/)\b\d+\b", "", path)
-        return Ask(
-            null_if=refusals, endpoint=endpoint + dump(self.how.get("variant")), **self.how
+        self.needs = needs
+        self.is_side_read = (
+            is_side_read  # Of the base, or a queue's commit. No verdict rests on it.
         )
 
-    def get(self, path: str, *refusals: int, **how: Any) -> Field:
-        """Returns a record. If it is always refused with one of these statuses, it is null."""
+    @staticmethod
+    @abstractmethod
+    def token_variables(hostname: str) -> Strings:
+        """Returns the variables that may hold the token for a server, the preferred one first."""
+
+    @staticmethod
+    @abstractmethod
+    def keys_of_job(env: Object) -> Object | None:
+        """Returns a selector's keys for the pull request whose CI job this is, if it is one."""
+
+    @abstractmethod
+    def open_pulls(self, branch: str, source_project: str) -> list[int]:
+        """Returns the numbers of the open pull requests from a branch, the newest first."""
+
+    @abstractmethod
+    def resolve(self, revision: str, freshness: Freshness = EACH_POLL) -> str:
+        """Returns the whole id of the commit that a branch, a tag or a short id names."""
+
+    @abstractmethod
+    def page_of(self, sha: str) -> str:
+        """Returns the web page of the subject's branch or tag, or else of this commit."""
+
+    @abstractmethod
+    def read_pull(self) -> Head:
+        """Returns the head of a subject that is a pull request."""
+
+    @abstractmethod
+    def read_run(self) -> Head:
+        """Returns the head of a subject that is a run."""
+
+    @abstractmethod
+    def read_tip(self, head: Head) -> str | None:
+        """Returns the latest commit of a pull request's branch, or None if that is out of sight."""
+
+    @abstractmethod
+    def read_checks(self, head: Head) -> CI:
+        """Returns all that is attached to the head."""
+
+    @abstractmethod
+    def read_reviews(self, head: Head) -> Stances:
+        """Returns where each reviewer stands."""
+
+    @abstractmethod
+    def read_events(self, head: Head) -> Events:
+        """Returns the whole discussion."""
+
+    @abstractmethod
+    def read_merging(self, head: Head) -> Merging:
+        """Returns how an open pull request stands on its way to being merged."""
+
+    @abstractmethod
+    def read_login(self) -> str:
+        """Returns the login of the token's user. It is empty for an app's token."""
+
+    def read_step(self, check: Check) -> FailedStep:
+        """Returns the step at which a job failed, where the host has steps."""
+        return FailedStep()
+
+    def read_annotations(self, check: Check) -> list[Object]:
+        """Returns the places and messages of a check's errors, where the host has those."""
+        return []
+
+    # -- Requests. A path is below the API's address.
+
+    def get(self, path: str, ask: Ask = PLAINLY) -> Field:
+        """Returns a record. One that is refused as `ask.null_if` expects is null."""
         url = self.account.api + path
-        record = self.client.fetch(url, self.ask(path, refusals)._replace(**how))[1]
+        _, record = self.client.fetch(url, self.completed(ask, path))
         return Field(None, url) if record is None else record
 
-    def rows(self, path: str, *refusals: int, inside: str = "") -> Fields:
-        """Returns a whole list, which may be inside a key of each page."""
-        url = first = self.first_page(path)
-        ask = self.ask(path, refusals)
+    def rows(self, path: str, ask: Ask = PLAINLY, inside: str = "") -> Fields:
+        """Returns a whole list. One that is refused as `ask.null_if` expects is empty."""
+        return self.rows_if_allowed(path, ask, inside) or []
+
+    def rows_if_allowed(
+        self, path: str, ask: Ask, inside: str = "", newest_first: bool = False
+    ) -> Fields | None:
+        """Returns a whole list, which may be inside a key of each page. None if it is refused."""
+        url = self.first_page(path)
+        ask = self.completed(ask, path)
         rows = []
-        for number in range(2, MAX_PAGES + 3):
+        for number in itertools.count(1):
             reply, page = self.client.fetch(url, ask)
             if page is None:
-                return REFUSED
+                return None
             found = page.rows(inside)
             rows += found
+            # An ETag covers one page, and a 304 need not repeat Link. So a full page that is
+            # unchanged may have gained a successor.
             if not reply.next_page and len(found) < PAGE_SIZE:
-                return rows
-            if url == first and "order_by=updated_at" in path:
+                break
+            if number > MAX_PAGES:
+                raise too_many_pages(url)
+            if number == 1 and newest_first:
+                # Any change shows on the first page. While that is the same, so are the rest.
                 ask = Ask(SELDOM, variant=digest(reply.body))
             ask = ask._replace(null_if=())  # Half a list is of no use.
-            url = reply.next_page or f"{first}&page={number}"
-        raise too_many_pages(first)
+            url = reply.next_page or f"{self.first_page(path)}&page={number + 1}"
+        return rows
 
     def first_page(self, path: str) -> str:
         return f"{self.account.api}{path}{'&' if '?' in path else '?'}per_page={PAGE_SIZE}"
 
-    def read(self, needs: Needs) -> Snapshot:
-        """Reads the head and then each part. A part that fails is a failure of that part alone."""
-        self.needs = needs
-        parts = needs.parts | {CHECKS} if RUNS in needs.parts else needs.parts
-        failures: dict[str, Failure] = {}
-        values: Object = {}
+    def completed(self, ask: Ask, path: str) -> Ask:
+        """Returns an Ask with its endpoint named in full. A side read keeps its replies apart."""
+        endpoint = f"{self.subject.project} {ask.endpoint or path}"
+        if not self.is_side_read:
+            return ask._replace(endpoint=endpoint)
+        freshness = ONCE if ask.freshness is ONCE else SELDOM
+        return ask._replace(
+            freshness=freshness, variant=f"side {ask.variant}", endpoint=f"side {endpoint}"
+        )
 
-        def read_part(part: str, read: Callable[[], Any]) -> None:
+    # -- The snapshot
+
+    def read(self) -> Snapshot:
+        """Reads the head and then each part. A part that fails is a failure of that part alone."""
+        try:
+            head = self.read_head()
+        except Failure as failure:
+            return Snapshot("", failures={"head": failure})
+        failures: dict[Part, Failure] = {}
+
+        def read_part(part: Part, read: Callable[[Head], T]) -> T | None:
             try:
-                if part in parts:
-                    values[part] = read()
+                return read(head) if part in self.needs.parts else None
             except Failure as failure:
                 failures[part] = failure
+                return None
 
-        try:
-            self.head, url, self.pull = self.read_head()
-        except Failure as failure:
-            return Snapshot("", failures={HEAD: failure})
         # A discussion can take a hundred requests, so the checks come after it, to be fresh when
         # they are judged. The tip comes last, to give away a push that was made meanwhile.
-        is_open = self.pull and self.pull.state == "open"
-        merging = is_open and Worker(read_part, MERGING, self.read_merging)
-        read_part(ME, self.read_me)
-        read_part(EVENTS, self.read_events)
-        read_part(REVIEWS, self.read_reviews)
-        if self.head:
-            read_part(CHECKS, self.read_ci)
-        if merging:
-            merging.result()
-            read_part(TIP, self.read_tip)
-        elif self.subject.ref and self.subject.sha:
-            read_part(TIP, self.read_pinned_tip)
-        if CHECKS in failures:
-            failures[RUNS] = failures[CHECKS]
+        is_open = head.pull is not None and head.pull.state == "open"
+        reading_merging = Worker(read_part, "merging", self.read_merging) if is_open else None
+        me = read_part("me", self.read_me)
+        events = read_part("events", self.read_events)
+        reviews = read_part("reviews", self.read_reviews)
+        checks = read_part("checks" if "checks" in self.needs.parts else "runs", self.read_ci)
+        if "checks" in failures:
+            failures["runs"] = failures["checks"]
+        merging = reading_merging.result() if reading_merging else None
+        tip = read_part("tip", self.read_tip if is_open else self.read_pinned_tip)
         return Snapshot(
-            self.head,
-            url,
-            self.pull,
+            head.sha,
+            head.url,
+            head.pull,
+            tip=tip,
+            checks=checks,
+            reviews=reviews,
+            events=events,
+            merging=merging,
+            me=me,
             failures=failures,
             at=time.time(),
             host_time=self.account.host_time(),
-            **values,
         )
 
-    def read_head(self) -> tuple[str, str, PullRequest | None]:
-        """Returns the subject's commit and its web page, and the pull request if it is one."""
-        provider, _, project, pr, ref, sha, run = self.subject
-        if pr or run:
-            path = self.pull_path if pr else f"{self.repo}/{self.runs}/{run}"
-            self.record = row = self.get(path)  # The other parts read it too.
-            url = row.text("html_url", "web_url")
-            if run:
-                return row.word("head_sha", "sha"), url, None
-            # The head is missing while a new merge request is being prepared.
-            return row.word_if_any("head.sha", "sha"), url, self.read_pull(row)
-        is_whole_id = len(sha) in (40, 64)  # What that stands for can never change.
-        head = self.resolve(sha, freshness=ONCE) if is_whole_id else self.resolve(sha or ref)
-        page = f"tree/{quote(ref)}" if ref else f"commit/{head}"
-        divider = "/-" if provider == "gitlab" else ""
-        return head, f"{self.account.web}/{project}{divider}/{page}", None
+    def read_head(self) -> Head:
+        subject = self.subject
+        if subject.pr:
+            return self.read_pull()
+        if subject.run:
+            return self.read_run()
+        is_whole_id = len(subject.sha) in (40, 64)  # What that stands for can never change.
+        sha = self.resolve(subject.sha or subject.ref, ONCE if is_whole_id else EACH_POLL)
+        return Head(sha, self.page_of(sha), Field(None, ""))
 
-    def read_pull(self, row: Field) -> PullRequest:
-        """Where the hosts spell a key differently, GitHub's comes first."""
-        state = row.word("state", like="open|opened|locked|closed|merged")
-        if row.at("merged", "merged_at"):
-            state = "merged"
-        keys = "mergeable_state", "detailed_merge_status", "merge_status"
-        merge_state = row.word_if_any(*keys) or "unknown"
-        landed = row.word_if_any("merge_commit_sha", "squash_commit_sha", "sha")
-        return PullRequest(
-            state=state if state in ENDINGS else "open",
-            branch=row.word("head.ref", "source_branch", like=".+"),
-            base=row.word("base.ref", "target_branch", like=".+"),
-            draft=row.flag("draft", "work_in_progress"),
-            created=row.time("created_at", default=0),
-            updated=row.time("updated_at"),
-            merge_state=merge_state,
-            mergeability=self.mergeability(row, merge_state),
-            merge_commit=landed if state == "merged" else "",  # Until then, it is a test merge.
-        )
-
-    def read_me(self) -> str:
-        if login := self.get("/user", 403, freshness=SELDOM).text("login", "username"):
+    def read_me(self, head: Head) -> str:
+        if login := self.read_login():
             return login
         raise Failure(
             "auth", "@me needs a person's token, not an app's: give the login instead."
         )
 
-    def read_pinned_tip(self) -> str:
-        """A pinned commit is still judged if its branch is deleted, but it must have had one."""
+    def read_pinned_tip(self, head: Head) -> str | None:
+        """Returns the tip of a ref that has a sha too. The commit is judged even if the ref goes."""
+        if not (self.subject.ref and self.subject.sha):
+            return None
         try:
             return self.resolve(self.subject.ref)
         except Failure:
-            if self.client.cache.pace.is_first:
+            if self.needs.ref_must_exist:
                 raise
-            return ""
+            return None
 
-    def read_ci(self) -> CI:
-        on_base = self.pull and Worker(self.checks_elsewhere, self.pull.base)
-        return self.read_checks()._replace(on_base=on_base.result() if on_base else [])
+    def read_ci(self, head: Head) -> CI | None:
+        """Returns the head's CI, and beside it the base's."""
+        if not head.sha:
+            return None
+        if not head.pull:
+            return self.read_checks(head)
+        on_base = Worker(self.checks_elsewhere, head.pull.base)
+        return self.read_checks(head)._replace(on_base=on_base.result())
 
     def checks_elsewhere(self, ref: str = "", sha: str = "") -> Checks:
-        """Returns what counts on the base, or on a queue's commit. No verdict rests on it."""
+        """Returns what counts on the base, or on a queue's commit. Empty if it cannot be read."""
         subject = self.subject._replace(pr=0, ref=ref, sha=sha)
-        other = type(self)(subject, self.client, freshness=SELDOM, variant="elsewhere")
-        return Count(other.read(Needs({HEAD, CHECKS})), subject, {}).counted
+        snapshot = type(self)(subject, self.client, Needs({"checks"}), is_side_read=True).read()
+        return Count(snapshot, subject, {}).counted
 
-    def check(self, key: str, row: Field, name: str, word: str, **more: Any) -> Check:
-        """Returns a run, a job or a status, given the host's word for how it stands."""
-        state = self.STATES.get(word or "pending", self.unknown_state)
-        conclusion = {"failed": "failure", "canceled": "cancelled"}.get(word, word)
-        began = row.time("run_started_at", "started_at", "created_at", default=NEVER)
-        ended = row.time("completed_at", "finished_at", "updated_at", default=began)
-        said = "output.title", "output.summary", "yaml_errors", "failure_reason", "description"
-        summary = joined("\n", *(row.text(path, limit=MAX_EXCERPT_CHARS) for path in said))
-        obstacle = "awaits a manual start" if word == "manual" else f"ended as {quoted(word)}"
-        return Check(
-            key,
-            name,
-            state,
-            "" if state == RUNNING else conclusion,
-            row.text("html_url", "web_url", "target_url"),
-            began,
-            NEVER if state == RUNNING else ended,
-            summary[:MAX_EXCERPT_CHARS],
-            obstacle,
-            step=row.text("stage"),
-            is_behind=word == "created",
-            shown_at=row.url,
-            **more,
-        )
+    # -- Why checks failed
 
-    def explain(self, rows: Rows) -> list[Object]:
-        """Returns the rows of some failed checks, with whatever the host adds to them in time."""
+    def explain(self, inquiries: Sequence[Inquiry]) -> dict[str, Explanation]:
+        """Returns, by each check's id, whatever the host says of it within a few seconds."""
         deadline = time.monotonic() + LOG_SECS
-        filling = [(check, dict(row)) for check, row in rows]
-        for worker in [Worker(self.add_explanation, *pair, deadline - 0.2) for pair in filling]:
-            worker.join(deadline - time.monotonic())
-        return [dict(row) for _, row in filling]
+        found = side_by_side(lambda inquiry: self.explanation(inquiry, deadline), inquiries)
+        return {inquiry.check.id: each for inquiry, each in zip(inquiries, found)}
 
-    def add_log(self, path: str, row: Object, deadline: float, step_began: float = 0) -> None:
-        """Adds an excerpt of as much of a log as arrives by the deadline."""
+    def explanation(self, inquiry: Inquiry, deadline: float) -> Explanation:
+        def in_time(worker: Worker[T], otherwise: T) -> T:
+            """No failure here may hold the verdict back."""
+            try:
+                return worker.result(deadline)
+            except TimeoutError:
+                return otherwise
+            except Exception as error:
+                as_failure(
+                    error, self.client.settings
+                )  # If it is a bug, this prints its trace.
+                return otherwise
+
+        check = inquiry.check
+        annotating = Worker(self.read_annotations, check)
+        step = in_time(Worker(self.read_step, check), FailedStep())
+        log = ""
+        if inquiry.wants_log and check.log_path:
+            log = in_time(Worker(self.log_excerpt, check, step, deadline - 0.2), "")
+        return Explanation(step.name, log, in_time(annotating, []))
+
+    def log_excerpt(self, check: Check, step: FailedStep, deadline: float) -> str:
+        """Returns an excerpt of as much of a log as arrives by the deadline."""
         ending = []
 
         def pieces() -> Iterator[bytes]:
             try:
-                yield from (
-                    ()
-                    if "log" in row
-                    else self.client.wire().download(self.account.api + path, deadline)
+                yield from self.client.wire().download(
+                    self.account.api + check.log_path, deadline
                 )
             except Failure:
                 ending.append(CUT_SHORT)
 
-        if found := excerpt(log_lines(pieces()), step_began, self.client.settings.redact):
-            row["log"] = joined("\n", found, *ending)
+        found = excerpt(log_lines(pieces()), step.began, self.client.settings.redact)
+        return joined("\n", found, *ending) if found else ""
 
 
 def url_path(name: str, safe: str = "/") -> str:
@@ -4281,17 +4412,18 @@ def url_path(name: str, safe: str = "/") -> str:
     return quote(name, safe)
 
 
-def meanings(words: dict[str, str]) -> dict[str, str]:
-    """Turns a table of ours, each with the host's words for it, into one from theirs to ours."""
-    return {word: ours for ours, theirs in words.items() for word in theirs.split()}
+def meanings(*rows: tuple[T, str]) -> dict[str, T]:
+    """Turns our words, each with the host's words for it, into a table from theirs to ours."""
+    return {word: ours for ours, theirs in rows for word in theirs.split()}
 
 
-def make_event(kind: str, row: Field, **more: Json) -> Event:
+def new_event(kind: str, row: Field, author: str, created: Field, **more: Json) -> Event:
+    """Returns an event that has no body yet. `more` is what else a result shows of it."""
     key = f"{kind}:{row.id}"
-    created = row.at("submitted_at", "created_at")
-    author = row.text("user.login", "user.username", "author.username") or "ghost"
-    data = non_empty(id=key, kind=kind, author=author, created_at=created.text(), **more)
-    return Event(key, created.time(), row.text("body", limit=MAX_REPLY_BYTES), data)
+    data = non_empty(
+        id=key, kind=kind, author=author or "ghost", created_at=created.text(), **more
+    )
+    return Event(key, created.time(), "", data)
 
 
 def reaction_counts(reactions: Iterable[Event]) -> Object:
@@ -4299,7 +4431,13 @@ def reaction_counts(reactions: Iterable[Event]) -> Object:
     return dict(sorted(counts.items())[:20])
 
 
-# ==== 17. GitHub: its JSON becomes a snapshot =====================================================
+def summary_of(row: Field, *paths: str) -> str:
+    """Returns what a check says of itself, in these keys."""
+    texts = (row.text(path, limit=MAX_EXCERPT_CHARS) for path in paths)
+    return joined("\n", *texts)[:MAX_EXCERPT_CHARS]
+
+
+# ==== 18. GitHub: its JSON becomes a snapshot =====================================================
 # https://docs.github.com/en/rest
 #
 # A commit's CI is spread over three lists. Check runs are the jobs of Actions and of other apps.
@@ -4336,215 +4474,286 @@ query ($owner: String!, $name: String!, $sha: GitObjectID!) {
     object(oid: $sha) { ... on Commit { statusCheckRollup { state } } }
   }
 }"""
-NO_CHECK_RUNS = (
-    "Check runs are refused to this token, so other apps' checks could not be listed."
-)
 
 
 class GitHub(Provider):
-    api_variable = "GITHUB_API_URL"
-    default_api = "https://api.github.com"
-    token_variables = ["GITHUB_TOKEN", "GH_TOKEN"]
-    program = "gh"
-    token_command = "auth token --hostname"
-    rights = "read access to Pull requests, Contents, Commit statuses, Actions and Checks"
-    # The next version of the API drops merge_commit_sha.
-    headers = {"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"}
-    requests_per_interval = 9.5  # It throttles a token at 900 reads a minute, 304s included.
-    path_of = "/repos/{}".format
-    pulls = "pulls"
-    runs = "actions/runs"
-    mark = "#"
-    project_pattern = r"[\w.-]+/[\w.-]+"
-    page_pattern = (
-        r"/(?P<repo>[^/]+/[^/]+)/(?:tree/(?P<revision>.+?)/?|releases/tag/(?P<ref>.+?)/?"
-        r"|(?:pulls?/(?P<pr>\d+)|actions/runs/(?P<run>\d+)|commits?/(?P<sha>[0-9a-f]+))(?:[/.].*)?)"
+    STATES: dict[str, State] = meanings(
+        ("passed", "success"),
+        ("failed", "failure error timed_out startup_failure action_required"),
+        ("cancelled", "cancelled stale"),
+        ("skipped", "skipped neutral"),
     )
-
-    STATES = meanings(
-        {
-            PASSED: "success",
-            FAILED: "failure error timed_out startup_failure action_required",
-            CANCELLED: "cancelled stale",
-            SKIPPED: "skipped neutral",
-            RUNNING: "pending",
-        }
-    )
-    unknown_state = BLOCKED
     # https://docs.github.com/en/actions/reference/workflows-and-actions/events-that-trigger-workflows
-    TRIGGERS = meanings(
-        {
-            BY_PUSH: "push deployment deployment_status",
-            BY_PULL_REQUEST: "pull_request pull_request_review pull_request_target",
-            BY_RELEASE: "create release",
-            BY_QUEUE: "merge_group",
-            BY_RUN: "workflow_run",
-            BY_HOST: "dynamic",
-            BY_OTHER: "branch_protection_rule check_run check_suite delete discussion"
-            " discussion_comment fork gollum image_version issue_comment issues label milestone"
-            " page_build public pull_request_review_comment registry_package repository_dispatch"
-            " schedule status watch workflow_dispatch",
-        }
+    TRIGGERS: dict[str, Trigger] = meanings(
+        ("push", "push deployment deployment_status"),
+        ("pull request", "pull_request pull_request_review pull_request_target"),
+        ("release", "create release"),
+        ("merge queue", "merge_group"),
+        ("another run", "workflow_run"),
+        ("service", "dynamic"),
+        (
+            "no test",
+            "branch_protection_rule check_run check_suite delete discussion discussion_comment"
+            " fork gollum image_version issue_comment issues label milestone page_build public"
+            " pull_request_review_comment registry_package repository_dispatch schedule status"
+            " watch workflow_dispatch",
+        ),
     )
-    MERGEABILITY = meanings(
-        {
-            "mergeable": "clean has_hooks",
-            "unstable": "unstable",
-            "behind": "behind",
-            "computing": "unknown",
-        }
+    MERGEABILITY: dict[str, Mergeability] = meanings(
+        ("mergeable", "clean has_hooks"),
+        ("unstable", "unstable"),
+        ("behind", "behind"),
+        ("computing", "unknown"),
     )
+    OPINIONS: dict[str, Opinion] = {
+        "approved": "approved",
+        "changes_requested": "changes_requested",
+    }
+
+    @property
+    def repo(self) -> str:
+        return f"/repos/{self.subject.project}"
+
+    @property
+    def pull_path(self) -> str:
+        return f"{self.repo}/pulls/{self.subject.pr}"
+
+    @staticmethod
+    def token_variables(hostname: str) -> Strings:
+        if re.fullmatch(r"github\.com|.*\.ghe\.com", hostname):
+            return ["GITHUB_TOKEN", "GH_TOKEN"]
+        # As in gh, so that a token for github.com is not sent to an Enterprise Server.
+        return ["GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN", "GITHUB_TOKEN", "GH_TOKEN"]
+
+    @staticmethod
+    def keys_of_job(env: Object) -> Object | None:
+        found = re.fullmatch(r"refs/pull/(\d+)/\w+", env.get("GITHUB_REF", ""))
+        return {"pr": found[1]} if found else None
 
     # -- Subjects
 
-    def mergeability(self, row: Field, merge_state: str) -> str:
+    def open_pulls(self, branch: str, source_project: str) -> list[int]:
+        owner = source_project.partition("/")[0]  # Without it, the filter is ignored.
+        path = f"{self.repo}/pulls?state=open&head={owner}:{quote(branch, safe='')}"
+        return [row.number("number") for row in self.rows(path)]
+
+    def resolve(self, revision: str, freshness: Freshness = EACH_POLL) -> str:
+        # The JSON would hold the whole diff, so this asks for the bare id.
+        ask = Ask(freshness, validate=Field.word, text_type="application/vnd.github.sha")
+        return self.get(f"{self.repo}/commits/{url_path(revision)}", ask).word()
+
+    def page_of(self, sha: str) -> str:
+        page = f"tree/{quote(self.subject.ref)}" if self.subject.ref else f"commit/{sha}"
+        return f"{self.account.web}/{self.subject.project}/{page}"
+
+    def read_pull(self) -> Head:
+        row = self.get(self.pull_path)
+        merge_state = row.word_if_any("mergeable_state") or "unknown"
+        pull = PullRequest(
+            state="open" if row.word("state", like="open|closed") == "open" else "closed",
+            branch=row.word("head.ref", like=".+"),
+            base=row.word("base.ref", like=".+"),
+            draft=row.flag("draft"),
+            created=row.time("created_at", default=0),
+            updated=row.time("updated_at"),
+            merge_state=merge_state,
+            mergeability=self.mergeability(row, merge_state),
+        )
+        if row.at("merged", "merged_at"):  # Until then, merge_commit_sha is a test merge.
+            pull = pull._replace(
+                state="merged", merge_commit=row.word_if_any("merge_commit_sha")
+            )
+        return Head(row.word_if_any("head.sha"), row.text("html_url"), row, pull)
+
+    def mergeability(self, row: Field, merge_state: str) -> Mergeability:
         if merge_state == "dirty" or row.at("mergeable").value is False:
             return "conflict"  # A draft's state can hide its conflict.
         if row.flag("mergeable"):
             return self.MERGEABILITY.get(merge_state, "blocked")
         return "computing"  # Until that is over, it is null.
 
-    def resolve(self, revision: str, **how: Any) -> str:
-        """The JSON would hold the whole diff, so this asks for the bare id."""
-        path = f"{self.repo}/commits/{url_path(revision)}"
-        return self.get(
-            path, text_type="application/vnd.github.sha", validate=Field.word, **how
-        ).word()
+    def read_run(self) -> Head:
+        row = self.get(f"{self.repo}/actions/runs/{self.subject.run}")
+        return Head(row.word("head_sha"), row.text("html_url"), row)
 
-    def read_tip(self) -> str:
-        source = self.record.text("head.repo.full_name")  # Null once a fork has been deleted.
-        path = f"repos/{source}/git/ref/heads/{self.record.text('head.ref')}"
-        if not source:
-            return ""
-        return self.get(f"/{url_path(path)}", 403, 404, 409, 451).word_if_any("object.sha")
+    def read_tip(self, head: Head) -> str | None:
+        source = head.record.text("head.repo.full_name")
+        if not source:  # A fork that has been deleted.
+            return None
+        path = url_path(f"repos/{source}/git/ref/heads/{head.record.text('head.ref')}")
+        ref = self.get(f"/{path}", Ask(null_if=(403, 404, 409, 451)))
+        return ref.word_if_any("object.sha") or None
 
-    def find_pull(self, branch: str, source_project: str) -> int:
-        owner = source_project.partition("/")[0]  # Without it, the filter is ignored.
-        for row in self.rows(
-            f"{self.repo}/pulls?state=open&head={owner}:{quote(branch, safe='')}"
-        ):
-            return row.number("number")
-        return 0
+    def read_login(self) -> str:
+        return self.get("/user", Ask(SELDOM, null_if=[403])).text("login")
 
     # -- A commit's CI
 
-    def read_checks(self) -> CI:
+    def read_checks(self, head: Head) -> CI:
         if self.subject.run:
-            run = self.record
+            run = head.record
             return CI(self.attempts(run, self.jobs(run)), listed_at=run.url)
-        if not self.pull:
-            return self.head_ci()
-        required = Worker(self.required)
-        on_test_merge = Worker(self.on_test_merge, self.pull)
-        ci = self.head_ci()
+        if not head.pull:
+            return self.commit_ci(head.sha)
+        reading_required = Worker(self.required, head)
+        on_test_merge = Worker(self.on_test_merge, head, head.pull)
+        ci = self.commit_ci(head.sha)
         others = ci.others + on_test_merge.result()
-        if ci.note == NO_CHECK_RUNS and self.pull.mergeability == "mergeable":
+        required = reading_required.result()
+        if ci.lacks_apps and head.pull.mergeability == "mergeable":
             # The host would not say so unless the required checks that we cannot see had passed.
-            unseen = dict(required.result().checks).keys() - names(others + jobs_of(ci.runs))
-            others += (Check(name, name, PASSED) for name in sorted(unseen))
-        return ci._replace(others=others, required=required.result())
+            unseen = dict(required.checks).keys() - names(others + jobs_of(ci.runs))
+            others += [Check(name, name, "passed") for name in sorted(unseen)]
+        return ci._replace(others=others, required=required)
 
-    def head_ci(self) -> CI:
-        """Reads the three lists side by side, and joins jobs to their runs by the check suite."""
-        path = f"{self.repo}/actions/runs?head_sha={self.head}"
-        reading_runs = Worker(lambda: self.rows(path, 403, 404, inside="workflow_runs"))
-        statuses = Worker(self.statuses, self.head)
-        rows = self.check_runs(self.head)
+    def commit_ci(self, sha: str) -> CI:
+        """Reads the three lists side by side."""
+        runs_path = f"{self.repo}/actions/runs?head_sha={sha}"
+        checks_path = f"{self.repo}/commits/{sha}/check-runs"
+        ask = Ask(null_if=(403, 404), endpoint="runs")
+        reading_runs = Worker(self.rows_if_allowed, runs_path, ask, "workflow_runs")
+        statuses = Worker(self.statuses, sha, PLAINLY)
+        ask = Ask(null_if=[403], endpoint="check runs")
+        check_runs = self.rows_if_allowed(checks_path, ask, "check_runs")
         runs = reading_runs.result()
-        needs_runs = (
-            rows is REFUSED or RUNS in self.needs.parts or any(map(is_of_actions, rows))
-        )
-        if runs is REFUSED and needs_runs:  # The gap between two jobs could not be seen.
-            why = f"Workflow runs need the permission Actions: read. {self.account.advice(403)}"
-            raise Failure("auth", why)
 
-        by_suite = group_by(rows, lambda row: row.number("check_suite.id"))
+        note = ""
+        if runs is None:
+            if check_runs is None or "runs" in self.needs.parts or any(map(is_job, check_runs)):
+                # The gap between two jobs could not be seen.
+                why = f"Workflow runs need the permission Actions: read. {self.account.advice(403)}"
+                raise Failure("auth", why)
+            note = "Workflow runs could not be seen (Actions: read)."
+            runs = []
+        if check_runs is None:
+            ci = self.without_check_runs(sha, runs, statuses.result())
+            return ci._replace(listed_at=self.first_page(runs_path))
+        attempts, others = self.joined_to_runs(check_runs, runs)
+        return CI(
+            attempts,
+            others + statuses.result(),
+            runs_may_be_late=True,
+            listed_at=self.first_page(checks_path),
+            note=note,
+        )
+
+    def joined_to_runs(self, check_runs: Fields, runs: Fields) -> tuple[Runs, Checks]:
+        """Returns the runs, each with the jobs of its check suite, and the checks that are left."""
+        by_suite = group_by(check_runs, lambda row: row.number("check_suite.id"))
         attempts = []
         posted = []
         for run in runs:
             suite = by_suite.pop(run.number("check_suite_id") or None, [])
             posted += [row for row in suite if is_posted(row, run)]
-            jobs = [row for row in suite if row not in posted]
-            attempts += self.attempts(run, self.jobs(run) if rows is REFUSED else jobs)
-        others = self.standing_alone(sum(by_suite.values(), posted), posted) + statuses.result()
-        ci = CI(
+            attempts += self.attempts(run, [row for row in suite if not is_posted(row, run)])
+        left = [row for suite in by_suite.values() for row in suite]
+        return attempts, self.standing_alone(left, posted)
+
+    def without_check_runs(self, sha: str, runs: Fields, statuses: Checks) -> CI:
+        """Returns what a fine-grained token can see, which cannot be given check runs at all."""
+        attempts = [attempt for run in runs for attempt in self.attempts(run, self.jobs(run))]
+        return CI(
             attempts,
-            others,
+            statuses,
+            hidden=self.hidden_checks(sha, wholes(attempts) + jobs_of(attempts) + statuses),
+            lacks_apps=True,
             runs_may_be_late=True,
-            listed_at=self.first_page(f"{self.repo}/commits/{self.head}/check-runs"),
-            note="Workflow runs could not be seen (Actions: read)." if runs is REFUSED else "",
-        )
-        if rows is REFUSED:  # A fine-grained token cannot be given check runs at all.
-            rollup = self.rollup(wholes(attempts) + jobs_of(attempts) + others)
-            return ci._replace(
-                rollup=rollup, listed_at=self.first_page(path), note=NO_CHECK_RUNS
-            )
-        return ci
-
-    def check_runs(self, sha: str, *refusals: int) -> Fields:
-        return self.rows(
-            f"{self.repo}/commits/{sha}/check-runs", 403, *refusals, inside="check_runs"
+            note="Check runs are refused to this token, so other apps' checks could not be listed.",
         )
 
-    def statuses(self, sha: str, *refusals: int) -> Checks:
-        """The combined status's own `state` ignores Actions, so only its rows are of use."""
-        return [
-            self.check(f"status-{row.id}", row, row.name, row.word("state"), is_status=True)
-            for row in self.rows(
-                f"{self.repo}/commits/{sha}/status", *refusals, inside="statuses"
+    def hidden_checks(self, sha: str, visible: Checks) -> Hidden | None:
+        """Returns None if all checks have passed. Such a token may read their state as a whole."""
+        why = "check runs need the permission Checks: read; their overall state is"
+        if any(check.is_own for check in visible):
+            return Hidden(False, f"{why} kept pending by this very job")
+        if self.is_side_read or having(visible, "running"):  # There is no need to ask.
+            return Hidden(True, f"{why} PENDING")
+        try:
+            answer = self.query(ROLLUP_QUERY, digest(visible), sha=sha)
+        except Failure as failure:
+            if not failure.needs_person:
+                raise
+            return Hidden(False, f"{why} refused too")
+        state = answer.word_if_any("object.statusCheckRollup.state") or "missing"
+        if state == "SUCCESS":
+            return None
+        return Hidden(state in ("PENDING", "EXPECTED"), f"{why} {state}")
+
+    def statuses(self, sha: str, ask: Ask) -> Checks:
+        """Returns the rows of the combined status. Its own `state` ignores Actions."""
+        checks = []
+        for row in self.rows(f"{self.repo}/commits/{sha}/status", ask, "statuses"):
+            check = Check(
+                f"status-{row.id}",
+                row.name("context"),
+                "running",
+                url=row.text("target_url"),
+                began=row.time("created_at", default=NEVER),
+                summary=summary_of(row, "description"),
+                is_status=True,
+                shown_at=row.url,
             )
-        ]
-
-    def standing_alone(self, rows: Iterable[Field], posted: Sequence[Field] = ()) -> Checks:
-        """Of an app's checks of one name, the newest counts. But two jobs may just share a name."""
-        newest = {}
-        for row in by_id(rows):
-            check = self.job(row)
-            if not is_of_actions(row) or row.text("output.title") or row in posted:
-                # It is no job, and has no log. An app may run it again under the same id.
-                check = check._replace(id=f"{check.id}-{check.began}", job_path="")
-            newest[check.job_path or (check.app, check.name)] = check
-        return list(newest.values())
-
-    def on_test_merge(self, pull: PullRequest) -> Checks:
-        """Some CI reports on the test merge commit, and GitHub then goes by that."""
-        sha = self.record.word_if_any("merge_commit_sha")
-        if not sha or pull.state != "open" or pull.mergeability == "conflict":
-            return []  # If there is one, it is of an earlier head.
-        # The tag keeps a refusal for this commit from being taken for one of the head.
-        merge = GitHub(self.subject, self.client, variant="merge")
-        statuses = Worker(merge.statuses, sha, 404, 422)
-        checks = self.standing_alone(merge.check_runs(sha, 404, 422)) + statuses.result()
-        if pull.mergeability == "computing":  # The last one is shown until the new one is made.
-            return [check._replace(state=RUNNING) for check in checks]
+            state = row.word("state")
+            if state != "pending":
+                check = self.concluded(check, state, row.at("updated_at"))
+            checks.append(check)
         return checks
 
-    def rollup(self, visible: Checks) -> str:
-        """A token that is refused check runs may still read the state of them all together."""
-        if any(check.is_own for check in visible):
-            return "kept pending by this very job"
-        if self.how or having(visible, RUNNING):  # There is no need to ask.
-            return "PENDING"
-        try:
-            answer = self.query(ROLLUP_QUERY, digest(visible), sha=self.head)
-            return answer.word_if_any("object.statusCheckRollup.state") or "missing"
-        except Failure as failure:
-            if failure.needs_person:
-                return "refused too"
-            raise
+    def concluded(self, check: Check, conclusion: str, ended: Field) -> Check:
+        """Returns a running check as it has ended, if it has a conclusion."""
+        if not conclusion:
+            return check
+        return check._replace(
+            state=self.STATES.get(conclusion, "blocked"),
+            conclusion=conclusion,
+            obstacle=f"ended as {quoted(conclusion)}",
+            ended=ended.time(default=check.began),
+        )
+
+    def standing_alone(self, rows: Fields, posted: Sequence[Field] = ()) -> Checks:
+        """Returns the checks that are in no run. Of an app's checks of one name, the newest counts."""
+        posted_ids = {row.id for row in posted}
+        newest = {}
+        for row in by_id([*rows, *posted]):
+            check = self.job(row)
+            if not is_job(row) or row.text("output.title") or row.id in posted_ids:
+                # It has no log. An app may run it again under the same id.
+                check = check._replace(id=f"{check.id}-{check.began}", job_path="", log_path="")
+            newest[check.job_path or (check.app, check.name)] = check  # Jobs may share a name.
+        return list(newest.values())
+
+    def on_test_merge(self, head: Head, pull: PullRequest) -> Checks:
+        """Returns what has reported on the test merge commit, by which GitHub then goes."""
+        sha = head.record.word_if_any("merge_commit_sha")
+        if not sha or pull.state != "open" or pull.mergeability == "conflict":
+            return []  # If there is one, it is of an earlier head.
+        statuses = Worker(
+            self.statuses, sha, Ask(null_if=(404, 422), endpoint="merge's statuses")
+        )
+        ask = Ask(null_if=(403, 404, 422), endpoint="merge's check runs")
+        rows = self.rows(f"{self.repo}/commits/{sha}/check-runs", ask, "check_runs")
+        checks = self.standing_alone(rows) + statuses.result()
+        if pull.mergeability == "computing":  # The last one is shown until the new one is made.
+            return [check._replace(state="running") for check in checks]
+        return checks
 
     def job(self, row: Field) -> Check:
-        """A job of Actions is also a check run, with the same id."""
-        return self.check(
+        """Returns a check run, or a job of Actions, which is also a check run with the same id."""
+        check = Check(
             f"job-{row.id}",
-            row,
-            row.name,
-            row.word_if_any("conclusion"),
+            row.name(),
+            "running",
+            url=row.text("html_url"),
+            began=row.time("started_at", "created_at", default=NEVER),
+            summary=summary_of(row, "output.title", "output.summary"),
             app=row.number("app.id"),
             is_executing=row.word("status") == "in_progress",
+            shown_at=row.url,
             job_path=f"{self.repo}/actions/jobs/{row.id}",
+            log_path=f"{self.repo}/actions/jobs/{row.id}/logs",
             annotations_path=f"{self.repo}/check-runs/{row.id}/annotations",
         )
+        return self.concluded(check, row.word_if_any("conclusion"), row.at("completed_at"))
 
     def jobs(self, run: Field) -> Fields:
         return self.rows(f"{self.repo}/actions/runs/{run.id}/jobs", inside="jobs")
@@ -4556,13 +4765,21 @@ class GitHub(Provider):
         name = row.text("name", "path") or "workflow"
         is_over = row.text("status") == "completed"
         conclusion = row.word_if_any("conclusion") if is_over else ""
-        check = self.check(
-            f"run-{row.id}-{attempt}", row, name, conclusion, is_run=True, workflow=name
+        check = Check(
+            f"run-{row.id}-{attempt}",
+            name,
+            "running",
+            url=row.text("html_url"),
+            began=row.time("run_started_at", "created_at", default=NEVER),
+            workflow=name,
+            is_run=True,
+            shown_at=row.url,
         )
+        check = self.concluded(check, conclusion, row.at("updated_at"))
         if obstacle := self.awaited_approval(row, conclusion):
-            check = check._replace(state=BLOCKED, obstacle=obstacle)
+            check = check._replace(state="blocked", obstacle=obstacle)
         elif is_over:  # GitHub refuses a re-run until then. This one works from any folder.
-            project = f"{self.account.name}/{self.subject.project}"
+            project = f"{self.account.hostname}/{self.subject.project}"
             check = check._replace(rerun=f"gh run rerun {row.id} --failed -R {project}")
         is_scan = path.startswith("dynamic/github-code-scanning/")  # It shares Copilot's event.
         return Run(
@@ -4571,7 +4788,7 @@ class GitHub(Provider):
             order=(check.began, row.id, attempt),
             workflow=str(row.at("workflow_id").expect(int)),
             event=event,
-            trigger=BY_SCAN if is_scan else self.TRIGGERS.get(event, BY_UNKNOWN),
+            trigger="scan" if is_scan else self.TRIGGERS.get(event, "unknown"),
             branch=re.sub("^refs/.*", "", row.text("head_branch")),
             created=row.time("created_at"),
             path=path,
@@ -4582,61 +4799,68 @@ class GitHub(Provider):
         """Returns a run with its jobs; and before it, what is still listed of earlier attempts."""
         run = self.run(row)
         whole = run.check
-        own_ids = self.own_job(row)
+        own_id = self.own_job(row)
         jobs = []
         for each in by_id(job_rows):
-            job = self.job(each)._replace(rerun=whole.rerun, is_own=own_ids == [each.id])
-            is_held = whole.state == BLOCKED and each.text("status") == "waiting"
+            job = self.job(each)._replace(rerun=whole.rerun, is_own=each.id == own_id)
+            is_held = whole.state == "blocked" and each.text("status") == "waiting"
             jobs += blocked([job], whole.obstacle) if is_held else [job]
         if row.number("run_attempt") < 2:
             return [run._replace(jobs=jobs)]
         # If the re-run has no time of its own, no job that has ended can be told to be part of it.
         rerun_at = whole.began if whole.began > run.created else sys.maxsize
-        old = [job for job in jobs if job.ended <= rerun_at and job.began < rerun_at]
+        by_age = group_by(jobs, lambda job: job.ended <= rerun_at and job.began < rerun_at)
         earlier = run._replace(
             check=skipped(whole),
             order=(run.created, run.id, 0),
-            jobs=list(dict(zip(names(old), old)).values()),
+            jobs=list({job.name: job for job in by_age[True]}.values()),
         )
-        return [earlier, run._replace(jobs=[job for job in jobs if job not in old])]
+        return [earlier, run._replace(jobs=by_age[False])]
 
-    def awaited_approval(self, run: Field, conclusion: str) -> str:
+    def awaited_approval(self, run: Field, conclusion: str) -> str | None:
         """Returns an obstacle if only people can let a run go on. A timer lets it go by itself."""
         if conclusion == "action_required":
             return "awaits a maintainer's approval"
         if run.text("status") != "waiting":
-            return ""
-        held = self.rows(f"{self.repo}/actions/runs/{run.id}/pending_deployments", 403, 404)
+            return None
+        path = f"{self.repo}/actions/runs/{run.id}/pending_deployments"
+        held = self.rows_if_allowed(path, Ask(null_if=(403, 404), endpoint="deployments"))
+        if held is None:
+            return "is held by an environment"
         if held and all(entry.at("reviewers") for entry in held):
             return (
                 f"awaits approval for {some_of(row.text('environment.name') for row in held)}"
             )
-        return "is held by an environment" if held is REFUSED else ""
+        return None
 
-    def own_job(self, run: Field) -> list[int]:
-        """Returns the jobs that may be this process's. Actions tells it only its run and runner."""
+    def own_job(self, run: Field) -> int | None:
+        """Returns the id of this process's job. Actions tells it only its run and its runner."""
         env = self.client.settings.env
-        return [
+        if str(run.id) != env.get("GITHUB_RUN_ID"):
+            return None
+        ids = [
             job.id
-            for job in (self.jobs(run) if str(run.id) == env.get("GITHUB_RUN_ID") else ())
+            for job in self.jobs(run)
             if not job.at("conclusion") and job.text("runner_name") == env.get("RUNNER_NAME")
         ]
+        return ids[0] if len(ids) == 1 else None
 
-    def required(self) -> Required:
+    def required(self, head: Head) -> Required:
         """Reads rulesets and classic protection. A stacked pull request obeys its stack's base."""
-        base = url_path(self.record.text("stack.base.ref", "base.ref"))
-        seldom = GitHub(self.subject, self.client, freshness=SELDOM)
-        rules = seldom.rows(f"{self.repo}/rules/branches/{base}", 403, 404)
+        base = url_path(head.record.text("stack.base.ref", "base.ref"))
+        ask = Ask(SELDOM, null_if=(403, 404))
+        rules = self.rows(f"{self.repo}/rules/branches/{base}", ask)
         # Classic protection's own endpoint is for admins, but the branch's record has this.
-        branch = seldom.get(f"{self.repo}/branches/{base}", 403, 404)
+        branch = self.get(f"{self.repo}/branches/{base}", ask)
         classic = branch.at("protection.required_status_checks")
         apps = {name.text(): 0 for name in classic.any_rows("contexts")}
-        apps.update((row.name, row.number("app_id")) for row in classic.any_rows("checks"))
+        for row in classic.any_rows("checks"):
+            apps[row.name("context")] = row.number("app_id")
         checks = [] if classic.text("enforcement_level") == "off" else list(apps.items())
         workflows = []
         for rule in rules:
             for row in rule.any_rows("parameters.required_status_checks"):
-                checks.append((row.name, row.number("integration_id")))
+                checks.append((row.name("context"), row.number("integration_id")))
             workflows += [row.text("path") for row in rule.any_rows("parameters.workflows")]
         threads = any(
             rule.flag("parameters.required_review_thread_resolution") for rule in rules
@@ -4645,39 +4869,32 @@ class GitHub(Provider):
 
     # -- Why a check failed
 
-    def add_explanation(self, check: Check, row: Object, deadline: float) -> None:
-        annotating = Worker(self.add_annotations, check.annotations_path, row)
+    def read_step(self, check: Check) -> FailedStep:
         if check.job_path:
-            step_began = self.add_step(check, row)
-            self.add_log(f"{check.job_path}/logs", row, deadline, step_began)
-        annotating.join()
-
-    def add_step(self, check: Check, row: Object) -> float:
-        """Returns the time at which the failed step began, or 0."""
-        with suppress(Failure):
             for step in self.get(check.job_path).any_rows("steps"):
-                if self.STATES.get(step.text("conclusion")) in (FAILED, CANCELLED):
-                    row["step"] = step.name
-                    return step.time("started_at", default=0)
-        return 0
+                if self.STATES.get(step.text("conclusion")) in ("failed", "cancelled"):
+                    return FailedStep(step.name(), step.time("started_at", default=0))
+        return FailedStep()
 
-    def add_annotations(self, path: str, row: Object) -> None:
-        """They also give the cause where there is no log, as for a job that was never started."""
+    def read_annotations(self, check: Check) -> list[Object]:
+        # They also give the cause where there is no log, as for a job that was never started.
+        if not check.annotations_path:
+            return []
         annotations = [
             non_empty(
                 path=each.text("path"),
                 line=each.number("start_line") or None,
                 message=each.text("message", limit=200),
             )
-            for each in (self.rows(path) if path else ())
+            for each in self.rows(check.annotations_path)
             if each.text("annotation_level") == "failure"
             and not each.text("message").startswith("Process completed with exit")
         ]
-        row.update(non_empty(annotations=annotations[:5]))
+        return annotations[:5]
 
     # -- The merge queue and threads
 
-    def query(self, query: str, tag: str, **variables: Json) -> Field:
+    def query(self, query: str, variant: str, **variables: Json) -> Field:
         """Asks GraphQL about the repository. That costs quota even when nothing has changed."""
         account = self.account
         if not account.token:
@@ -4685,36 +4902,39 @@ class GitHub(Provider):
         owner, name = self.subject.project.split("/")
         body = {"query": query, "variables": {"owner": owner, "name": name, **variables}}
         ask = Ask(
-            freshness=SLOWLY,
+            SLOWLY,
+            digest(body, variant),
             validate=self.raise_errors,
-            variant=digest(body, tag),
             limit="graphql",
             query=body,
         )
         url = re.sub(r"(?<=/api)/v3$", "", account.api) + "/graphql"
-        return (self.client.fetch(url, ask)[1] or Field(None, url)).at("data.repository")
+        reply, _ = self.client.fetch(url, ask)
+        return Field(json.loads(reply.body), url).at("data.repository")
 
     def raise_errors(self, answer: Field) -> None:
-        """GraphQL's errors come in a 200."""
-        for error in answer.any_rows("errors"):
-            said = f"A GraphQL query failed ({quoted(error.text('message'), 300)})"
-            # REST has just shown the subject, so what is not found is hidden from the token.
-            if error.text("type") in ("FORBIDDEN", "INSUFFICIENT_SCOPES", "NOT_FOUND"):
-                raise Failure("auth", f"{said}. {self.account.advice(403)}")
-            raise unavailable(said)
+        """Raises the first of GraphQL's errors, which come in a 200."""
+        errors = answer.any_rows("errors")
+        if not errors:
+            return
+        said = f"A GraphQL query failed ({quoted(errors[0].text('message'), 300)})"
+        # REST has just shown the subject, so what is not found is hidden from the token.
+        if errors[0].text("type") in ("FORBIDDEN", "INSUFFICIENT_SCOPES", "NOT_FOUND"):
+            raise Failure("auth", f"{said}. {self.account.advice(403)}")
+        raise unavailable(said)
 
-    def read_merging(self) -> Merging:
+    def read_merging(self, head: Head) -> Merging:
         query = MERGE_QUERY
-        if self.record.at("stack"):  # Older servers lack this argument, and stacks too.
+        if head.record.at("stack"):  # Older servers lack this argument, and stacks too.
             query = query.replace("autoMergeRequest", "autoMergeRequest(includeStack: true)")
         threads: list[Thread] = []
         cursor = None
         for _ in range(MAX_PAGES):
-            answer = self.query(query, self.head, number=self.subject.pr, cursor=cursor)
+            answer = self.query(query, head.sha, number=self.subject.pr, cursor=cursor)
             node = answer.at("pullRequest")
             threads += map(self.thread, node.rows("reviewThreads.nodes"))
             if not node.flag("reviewThreads.pageInfo.hasNextPage"):
-                return self.merging(node, threads)
+                return self.merging(head, node, threads)
             cursor = node.text("reviewThreads.pageInfo.endCursor")
         raise too_many_pages(node.url)
 
@@ -4730,30 +4950,29 @@ class GitHub(Provider):
             is_outdated=node.flag("isOutdated"),
         )
 
-    def merging(self, node: Field, threads: list[Thread]) -> Merging:
+    def merging(self, head: Head, node: Field, threads: list[Thread]) -> Merging:
         rule = node.at("baseRef.refUpdateRule")  # It can be null for an admin.
         must_resolve = rule.flag("requiresConversationResolution") if rule else None
         # Where the two APIs disagree, something is happening to it just now.
-        is_changing = node.word("state") != "OPEN" or node.word("headRefOid") != self.head
+        is_changing = node.word("state") != "OPEN" or node.word("headRefOid") != head.sha
         merging = Merging(
             is_under_way=node.flag("isInMergeQueue") or is_changing,
             auto_merge=bool(node.at("autoMergeRequest")),
             needs_approval=node.text("reviewDecision") == "REVIEW_REQUIRED",
             threads=threads,
-            must_resolve=self.required().resolved_threads or must_resolve,
+            must_resolve=self.required(head).resolved_threads or must_resolve,
         )
-        for last in node.rows("timelineItems.nodes")[-1:]:
-            reason = last.text("reason")
-            if reason.lower() == "merged":  # A merge leaves the queue too.
-                return merging._replace(is_under_way=True)
-            was_removed = last.text("__typename") == "RemovedFromMergeQueueEvent"
-            if was_removed and not merging.auto_merge:
-                sha = last.word_if_any("beforeCommit.oid")
-                tested = self.checks_elsewhere(sha=sha) if sha else []
-                return merging._replace(
-                    ejected_for=reason, queue_commit=sha, queue_checks=tested
-                )
-        return merging
+        timeline = node.rows("timelineItems.nodes")
+        if not timeline or timeline[-1].text("__typename") != "RemovedFromMergeQueueEvent":
+            return merging
+        reason = timeline[-1].text("reason")
+        if reason.lower() == "merged":  # A merge leaves the queue too.
+            return merging._replace(is_under_way=True)
+        if merging.auto_merge:  # It has been set to join again.
+            return merging
+        sha = timeline[-1].word_if_any("beforeCommit.oid")
+        tested = self.checks_elsewhere(sha=sha) if sha else []
+        return merging._replace(ejection=Ejection(reason, sha, tested))
 
     # -- Reviews and comments
 
@@ -4761,24 +4980,28 @@ class GitHub(Provider):
         reactions = row.at("reactions")
         contents = sorted(reactions.expect(dict, {}).keys() - {"url", "total_count"})[:20]
         counts = {
-            capped(each, 20): reactions.number(each) for each in filter(reactions.at, contents)
+            capped(each, 20): reactions.number(each) for each in contents if reactions.at(each)
         }
-        event = make_event(
+        event = new_event(
             kind,
             row,
+            row.text("user.login"),
+            row.at("submitted_at" if kind == "review" else "created_at"),
             bot=row.text("user.type") == "Bot",
             reactions=counts,
             association=row.text("author_association"),
             url=row.text("html_url"),
             **more,
         )
-        # A reaction does not move `updated_at`. It changes only the counts.
         return event._replace(
-            edited_at=row.time("updated_at", default=0), tag=dump(counts) if counts else ""
+            body=row.text("body", limit=MAX_REPLY_BYTES),
+            edited_at=row.time("updated_at", default=0),
+            # A reaction does not move `updated_at`. It changes only the counts.
+            reaction_mark=dump(counts) if counts else "",
         )
 
     def inline_comments(self) -> dict[int, Events]:
-        """Returns them by the id of their review."""
+        """Returns the comments on the code, by the id of their review."""
         by_review = defaultdict(list)
         for row in self.rows(f"{self.pull_path}/comments"):
             code = non_empty(
@@ -4795,7 +5018,7 @@ class GitHub(Provider):
             by_review[row.number("pull_request_review_id")].append(event)
         return by_review
 
-    def read_reviews(self) -> Stances:
+    def read_reviews(self, head: Head) -> Stances:
         latest = {}
         rows = self.rows(f"{self.pull_path}/reviews")
         # Ids are in the order of drafting, and not of sending.
@@ -4809,17 +5032,15 @@ class GitHub(Provider):
                     review.id,
                     author,
                     review.data["bot"],
-                    state,
+                    self.OPINIONS.get(state, "dismissed"),
                     row.text("commit_id"),
                     [review, *inline],
                 )
-        asked = self.record.any_rows("requested_reviewers")
-        asked += self.record.any_rows("requested_teams")
-        return list(latest.values()) + [
-            Stance("", each.text("login", "slug"), False, "requested") for each in asked
-        ]
+        asked = [row.text("login") for row in head.record.any_rows("requested_reviewers")]
+        asked += [row.text("slug") for row in head.record.any_rows("requested_teams")]
+        return [*latest.values(), *(Stance("", name, False, "requested") for name in asked)]
 
-    def read_events(self) -> Events:
+    def read_events(self, head: Head) -> Events:
         issue = f"issues/{self.subject.pr}"
         comments = Worker(self.rows, f"{self.repo}/{issue}/comments")
         inline = self.inline_comments()
@@ -4831,36 +5052,45 @@ class GitHub(Provider):
                 state = row.word("state").lower()
                 review = self.event("review", row, state=state)
                 # A drafted comment is published with its review.
-                events += (each._replace(at=max(each.at, review.at)) for each in drafted)
+                events += [each._replace(at=max(each.at, review.at)) for each in drafted]
                 # A lone inline comment comes wrapped in an empty review, which is no event.
                 if review.body or state != "commented":
                     events.append(review)
-        events += sum(
-            inline.values(), [self.event("comment", row) for row in comments.result()]
-        )
-        if REACTIONS not in self.needs.parts:
+        events += [self.event("comment", row) for row in comments.result()]
+        events += [event for unreviewed in inline.values() for event in unreviewed]
+        if "reactions" not in self.needs.parts:
             return events
-        return [*map(self.with_reactions, events), *self.reactions(issue)]
+        return [*map(self.with_reactions, events), *self.reactions(None)]
 
-    def reactions(self, path: str, **more: Json) -> Events:
-        rows = self.rows(f"{self.repo}/{path}/reactions", 403, 404, 410)
+    def reactions(self, comment: Event | None) -> Events:
+        """Returns the reactions to a comment, or with None those to the description."""
+        folder = "issues"
+        number = self.subject.pr
+        if comment:
+            folder = (
+                "issues/comments" if comment.data["kind"] == "comment" else "pulls/comments"
+            )
+            number = number_of(comment.id)
+        ask = Ask(null_if=(403, 404, 410), endpoint=f"reactions to {folder}")
+        parent = comment.id if comment else None
         return [
-            self.event("reaction", row, content=row.text("content"), **more) for row in rows
+            self.event("reaction", row, content=row.text("content"), in_reply_to=parent)
+            for row in self.rows(f"{self.repo}/{folder}/{number}/reactions", ask)
         ]
 
     def with_reactions(self, event: Event) -> Event:
-        """Who reacted takes a request for each comment, so it is asked only if the counts moved."""
+        """Adds who reacted. That takes a request, so it is asked only if the counts have moved."""
         if self.needs.is_known(event):
             return event
-        if not event.tag:  # As with every review, since those cannot be reacted to.
+        if not event.reaction_mark:  # As with every review, since those cannot be reacted to.
             return event._replace(reactions=[])
-        folder = "issues" if event.data["kind"] == "comment" else "pulls"
-        found = self.reactions(f"{folder}/comments/{number_of(event.id)}", in_reply_to=event.id)
-        # The list can lag the counts. With the list's own tag, polls ask again until the two agree.
-        return event._replace(reactions=found, tag=dump(reaction_counts(found)))
+        found = self.reactions(event)
+        # The list can lag the counts. With the list's own mark, polls ask again until the two agree.
+        return event._replace(reactions=found, reaction_mark=dump(reaction_counts(found)))
 
 
-def is_of_actions(check_run: Field) -> bool:
+def is_job(check_run: Field) -> bool:
+    """Whether a check run is of Actions, and not of another app."""
     return check_run.text("app.slug") == "github-actions"
 
 
@@ -4870,7 +5100,7 @@ def is_posted(check_run: Field, run: Field) -> bool:
     return (is_late and run.text("status") == "completed") or bool(check_run.at("output.title"))
 
 
-# ==== 18. GitLab: its JSON becomes a snapshot =====================================================
+# ==== 19. GitLab: its JSON becomes a snapshot =====================================================
 # https://docs.gitlab.com/api/rest/
 #
 # A commit can have several pipelines: its branch's, its merge request's, one for outside statuses.
@@ -4880,58 +5110,99 @@ def is_posted(check_run: Field, run: Field) -> bool:
 
 
 class GitLab(Provider):
-    api_variable = "GITLAB_API_URL"
-    default_api = "https://gitlab.com/api/v4"
-    token_variables = ["GITLAB_TOKEN"]
-    program = "glab"
-    token_command = "config get token --host"
-    renew_command = "auth git-credential get"  # A browser login's token lasts two hours.
-    rights = "the read_api scope"
-    headers = {"Accept": "application/json"}
-    requests_per_interval = 1  # GitLab.com allows a free account 100 a minute.
-    pulls = "merge_requests"
-    runs = "pipelines"
-    mark = "!"
-    project_pattern = r"[\w.+-]+(?:/[\w.+-]+)+"
-    page_pattern = (
-        r"/(?P<repo>.+?)/(?:-/tree/(?P<revision>.+?)/?|-/tags/(?P<ref>.+?)/?|(?:(?:-/)?merge_requests"
-        r"/(?P<pr>\d+)|-/pipelines/(?P<run>\d+)|-/commit/(?P<sha>[0-9a-f]+))(?:[/.].*)?)"
-    )
-
-    STATES = {
-        "success": PASSED,
-        "failed": FAILED,
-        "canceled": CANCELLED,
-        "skipped": SKIPPED,
-        "manual": BLOCKED,
+    STATES: dict[str, State] = {  # Any other word means that it is running.
+        "success": "passed",
+        "failed": "failed",
+        "canceled": "cancelled",
+        "skipped": "skipped",
+        "manual": "blocked",
     }
-    unknown_state = RUNNING
-    TRIGGERS = meanings(
-        {
-            BY_PUSH: "push web api trigger pipeline chat external external_pull_request_event"
-            " parent_pipeline",
-            BY_PULL_REQUEST: "merge_request_event",
-            # A schedule, and the sources that GitLab itself leaves out of a ref's status.
-            BY_OTHER: "schedule webide duo_workflow ondemand_dast_scan ondemand_dast_validation"
+    CONCLUSIONS = {"failed": "failure", "canceled": "cancelled"}  # As a result spells them.
+    TRIGGERS: dict[str, Trigger] = meanings(
+        ("push", "push web api trigger pipeline chat external external_pull_request_event"),
+        ("push", "parent_pipeline"),
+        ("pull request", "merge_request_event"),
+        (  # A schedule, and the sources that GitLab itself leaves out of a ref's status.
+            "no test",
+            "schedule webide duo_workflow ondemand_dast_scan ondemand_dast_validation"
             " security_orchestration_policy pipeline_execution_policy_schedule"
             " container_registry_push dependency_management_security_update",
-        }
+        ),
     )
-    MERGEABILITY = meanings(
-        {
-            "computing": "unchecked checking preparing approvals_syncing cannot_be_merged_recheck",
-            "mergeable": "mergeable",
-            "behind": "need_rebase",
-        }
+    MERGEABILITY: dict[str, Mergeability] = meanings(
+        (
+            "computing",
+            "unchecked checking preparing approvals_syncing cannot_be_merged_recheck",
+        ),
+        ("mergeable", "mergeable"),
+        ("behind", "need_rebase"),
     )
-    note = ""  # What could not be seen.
 
-    def path_of(self, project: str) -> str:
-        return f"/projects/{quote(project, safe='')}"
+    @property
+    def repo(self) -> str:
+        return project_path(self.subject.project)
+
+    @property
+    def pull_path(self) -> str:
+        return f"{self.repo}/merge_requests/{self.subject.pr}"
+
+    @staticmethod
+    def token_variables(hostname: str) -> Strings:
+        return ["GITLAB_TOKEN"]
+
+    @staticmethod
+    def keys_of_job(env: Object) -> Object | None:
+        if "CI_MERGE_REQUEST_IID" not in env:
+            return None
+        project = env.get("CI_MERGE_REQUEST_PROJECT_PATH")  # The job may be in a fork.
+        return non_empty(repo=project, pr=env["CI_MERGE_REQUEST_IID"])
 
     # -- Subjects
 
-    def mergeability(self, row: Field, merge_state: str) -> str:
+    def open_pulls(self, branch: str, source_project: str) -> list[int]:
+        path = f"{self.repo}/merge_requests?state=opened&source_branch={quote(branch, safe='')}"
+        rows = self.rows(path, Ask(null_if=[403]))
+        if not rows:
+            return []
+        source = self.get(
+            project_path(source_project), Ask(SELDOM)
+        )  # Forks share branch names.
+        return [
+            row.number("iid") for row in rows if row.number("source_project_id") == source.id
+        ]
+
+    def resolve(self, revision: str, freshness: Freshness = EACH_POLL) -> str:
+        path = f"{self.repo}/repository/commits/{url_path(revision, safe='')}"
+        return self.get(path, Ask(freshness, validate=lambda commit: commit.word("id"))).word(
+            "id"
+        )
+
+    def page_of(self, sha: str) -> str:
+        page = f"tree/{quote(self.subject.ref)}" if self.subject.ref else f"commit/{sha}"
+        return f"{self.account.web}/{self.subject.project}/-/{page}"
+
+    def read_pull(self) -> Head:
+        row = self.get(self.pull_path)
+        state = row.word("state", like="opened|locked|closed|merged")
+        # Older servers have only the second key of each pair.
+        merge_state = row.word_if_any("detailed_merge_status", "merge_status") or "unknown"
+        pull = PullRequest(
+            state="closed" if state == "closed" else "open",
+            branch=row.word("source_branch", like=".+"),
+            base=row.word("target_branch", like=".+"),
+            draft=row.flag("draft", "work_in_progress"),
+            created=row.time("created_at", default=0),
+            updated=row.time("updated_at"),
+            merge_state=merge_state,
+            mergeability=self.mergeability(row, merge_state),
+        )
+        if state == "merged" or row.at("merged_at"):
+            # What landed is a merge commit, or else a squashed one, or else the head itself.
+            landed = row.word_if_any("merge_commit_sha", "squash_commit_sha", "sha")
+            pull = pull._replace(state="merged", merge_commit=landed)
+        return Head(row.word_if_any("sha"), row.text("web_url"), row, pull)
+
+    def mergeability(self, row: Field, merge_state: str) -> Mergeability:
         ours = self.MERGEABILITY.get(merge_state, "blocked")
         # One that has no changes, or has lost its branch, "has conflicts" too.
         is_empty = row.text("changes_count") in ("", "0") or merge_state == "commits_status"
@@ -4939,61 +5210,62 @@ class GitLab(Provider):
             return "conflict"
         return ours
 
-    def resolve(self, revision: str, **how: Any) -> str:
-        path = f"{self.repo}/repository/commits/{url_path(revision, safe='')}"
-        return self.get(path, validate=lambda commit: commit.word("id"), **how).word("id")
+    def read_run(self) -> Head:
+        row = self.get(f"{self.repo}/pipelines/{self.subject.run}")
+        return Head(row.word("sha"), row.text("web_url"), row)
 
-    def read_tip(self) -> str:
-        source = self.record.number("source_project_id")  # Null once a fork has been deleted.
-        branch = url_path(self.record.text("source_branch"), safe="")
+    def read_tip(self, head: Head) -> str | None:
+        source = head.record.number("source_project_id")
+        if not source:  # A fork that has been deleted.
+            return None
+        branch = url_path(head.record.text("source_branch"), safe="")
         path = f"/projects/{source}/repository/branches/{branch}"
-        return self.get(path, 403, 404).word_if_any("commit.id") if source else ""
+        return self.get(path, Ask(null_if=(403, 404))).word_if_any("commit.id") or None
 
-    def find_pull(self, branch: str, source_project: str) -> int:
-        path = f"{self.repo}/merge_requests?state=opened&source_branch={quote(branch, safe='')}"
-        for row in self.rows(path, 403):
-            source = self.get(self.path_of(source_project), freshness=SELDOM)
-            if row.number("source_project_id") == source.id:  # Forks share branch names.
-                return row.number("iid")
-        return 0
+    def read_login(self) -> str:
+        return self.get("/user", Ask(SELDOM, null_if=[403])).text("username")
 
     # -- Which pipelines test a commit
 
-    def read_checks(self) -> CI:
-        _, _, project, number, ref, _, run = self.subject
-        if run:
-            return CI([self.run(self.record)], listed_at=self.record.url, note=self.note)
-        if number and "head_pipeline" not in self.record.value:  # Null would mean none.
-            raise Failure(
-                "auth", "Check that CI is on, and that the token's user may see pipelines."
-            )
-        on_commit = f"{self.repo}/pipelines?sha={self.head}"
-        path = f"{self.pull_path}/pipelines" if number else on_commit
-        rows = self.rows(path)
-        if self.pull:  # The list is read later, and so has the last word.
-            rows = self.testing_head(present([self.record.at("head_pipeline")]) + rows)
-            ref = self.pull.branch
-        elif ref and not self.how:  # The pipelines of a branch's merge request count too.
-            number = self.find_pull(re.sub("^heads/", "", ref), project)
-            if number:
+    def read_checks(self, head: Head) -> CI:
+        subject = self.subject
+        if subject.run:
+            return ci_of([self.run(head.record)], head.record.url)
+        path = f"{self.repo}/pipelines?sha={head.sha}"
+        if head.pull:
+            if "head_pipeline" not in head.record.value:  # Null would mean none.
+                why = "Check that CI is on, and that the token's user may see pipelines."
+                raise Failure("auth", why)
+            path = f"{self.pull_path}/pipelines"
+            # The list is read later, and so has the last word.
+            rows = present([head.record.at("head_pipeline")]) + self.rows(path)
+            rows = self.testing(head.sha, rows)
+            branches = {subject.pr: head.pull.branch}
+        else:
+            rows = self.rows(path)
+            branches = {}
+        if subject.ref and not self.is_side_read:  # Its merge request's pipelines count too.
+            branch = re.sub("^heads/", "", subject.ref)
+            for number in self.open_pulls(branch, subject.project)[:1]:
                 listed = self.rows(f"{self.repo}/merge_requests/{number}/pipelines")
-                rows += self.testing_head(listed)
-        own = {f"refs/merge-requests/{number}": ref}
+                rows += self.testing(head.sha, listed)
+                branches[number] = subject.ref
+        own = {f"refs/merge-requests/{number}": name for number, name in branches.items()}
         runs = [
             run._replace(branch=own.get(run.branch, run.branch))
             for run in side_by_side(self.run, self.worth_reading(by_id(rows)))
         ]
-        return CI(runs, listed_at=self.first_page(path), note=self.note)
+        return ci_of(runs, self.first_page(path))
 
-    def trigger(self, pipeline: Field) -> str:
-        return self.TRIGGERS.get(pipeline.text("source") or "push", BY_UNKNOWN)
+    def trigger(self, pipeline: Field) -> Trigger:
+        return self.TRIGGERS.get(pipeline.text("source") or "push", "unknown")
 
     def lane(self, pipeline: Field) -> tuple[str, str]:
         """Returns an event and a branch that are equal for pipelines which replace one another."""
         source = pipeline.text("source")
-        is_push = self.trigger(pipeline) == BY_PUSH and source != "external"
+        is_push = self.trigger(pipeline) == "push" and source != "external"
         branch = re.sub(r"^(refs/merge-requests/\d+)/.*", r"\1", pipeline.text("ref"))
-        return BY_PUSH if is_push else source, branch
+        return "push" if is_push else source, branch
 
     def worth_reading(self, rows: Fields) -> Iterator[Field]:
         """Leaves out the pipelines that a later one replaces whole, which spares reading their jobs.
@@ -5002,67 +5274,87 @@ class GitLab(Provider):
         """
         newest = {self.lane(row): row for row in rows if row.word("status") != "skipped"}
         for row in rows:
-            may_go = self.trigger(row) == BY_OTHER or is_train(row)
+            may_go = self.trigger(row) == "no test" or is_train(row)
             if not may_go or newest.get(self.lane(row), row) is row:
                 yield row
 
-    def testing_head(self, rows: Fields) -> Fields:
-        """A merge request lists the pipelines of all its pushes. Some ran on a merge with the base."""
-        found = [row for row in rows if row.word("sha") == self.head]
+    def testing(self, sha: str, rows: Fields) -> Fields:
+        """Returns those of a merge request's pipelines that ran on a commit, or on a merge of it."""
+        found = [row for row in rows if row.word("sha") == sha]
         by_ref = group_by(reversed(by_id(rows)), lambda row: row.text("ref"))
         for newest_first in by_ref.values():
-            found += itertools.takewhile(self.is_on_merge, newest_first)
+            found += itertools.takewhile(
+                lambda row: self.is_on_merge_of(sha, row), newest_first
+            )
         return found
 
-    def is_on_merge(self, pipeline: Field) -> bool:
-        """Whether a pipeline ran on a merge that was made from this head, and not an earlier one."""
+    def is_on_merge_of(self, sha: str, pipeline: Field) -> bool:
+        """Whether a pipeline ran on a merge that was made from this commit, and not an earlier one."""
         found = re.fullmatch(r"refs/merge-requests/(\d+)/(merge|train)", pipeline.text("ref"))
         if not found:
             return False
-        path = f"{self.project_of(pipeline)}/repository/commits/{pipeline.word('sha')}"
-        commit = self.get(
-            path, 404, freshness=ONCE, validate=lambda commit: commit.rows("parent_ids")
+        commits = f"{self.project_of(pipeline)}/repository/commits"
+        ask = Ask(
+            ONCE, null_if=[404], endpoint=commits, validate=lambda row: row.rows("parent_ids")
         )
-        if self.head in commit.at("parent_ids").expect(list, []):
+        commit = self.get(f"{commits}/{pipeline.word('sha')}", ask)
+        if sha in commit.at("parent_ids").expect(list, []):
             return True
+        if commit and not is_train(pipeline):
+            return False
         # A train may squash or rebase the head away, and a merge's commit may be gone. Then the
         # pipeline must have begun after the last push.
-        return (is_train(pipeline) or not commit) and any(
-            push.text("head_commit_sha") == self.head
-            and push.time("created_at") < pipeline.time("created_at")
-            for push in self.get(f"{self.repo}/merge_requests/{found[1]}/versions").rows()[:1]
-        )
+        pushes = self.get(f"{self.repo}/merge_requests/{found[1]}/versions").rows()
+        if not pushes or pushes[0].text("head_commit_sha") != sha:
+            return False
+        return pushes[0].time("created_at") < pipeline.time("created_at")
 
     def project_of(self, pipeline: Field) -> str:
-        """A fork's pipeline may run in the fork."""
+        """Returns the path of the project that a pipeline runs in, which may be a fork."""
         number = pipeline.number("project_id")
         return f"/projects/{number}" if number else self.repo
 
     # -- A pipeline's checks
 
-    def state(self, row: Field) -> str:
-        return self.STATES.get(row.word("status"), self.unknown_state)
+    def state(self, row: Field) -> State:
+        return self.STATES.get(row.word("status"), "running")
+
+    def check(self, key: str, name: str, row: Field) -> Check:
+        """Returns a pipeline, a job or a status, whose keys are much alike."""
+        status = row.word("status")
+        check = Check(
+            key,
+            name,
+            self.state(row),
+            url=row.text("web_url", "target_url"),
+            began=row.time("started_at", "created_at", default=NEVER),
+            summary=summary_of(row, "yaml_errors", "failure_reason", "description"),
+            obstacle="awaits a manual start",
+            step=row.text("stage"),
+            is_behind=status == "created",
+            shown_at=row.url,
+        )
+        if check.state == "running":
+            return check
+        return check._replace(
+            conclusion=self.CONCLUSIONS.get(status, status),
+            ended=row.time("finished_at", "updated_at", default=check.began),
+        )
 
     def run(self, row: Field, depth: int = 0, name: str = "pipeline") -> Run:
         """Returns a pipeline with its jobs, among them its children's."""
         path = f"{self.project_of(row)}/pipelines/{row.id}"
-        record = row
-        state = self.state(row)
-        is_shown = (
-            state != RUNNING if RUNS in self.needs.parts else state in (FAILED, CANCELLED)
-        )
-        if is_shown and not depth:
-            # Only its own record has its name, its end, and an error in its YAML.
-            record = self.get(path, 403, 404, variant=digest(row.value)) or row
+        record = row if depth else self.own_record(path, row)
         # A retry keeps the pipeline's id.
         key = f"pipeline-{row.id}-{record.text('finished_at', 'updated_at')}"
-        whole = self.check(key, record, record.text("name") or name, record.word("status"))
-        jobs = self.jobs(path, record, depth)
+        whole = self.check(key, record.text("name") or name, record)
+        jobs, note = self.jobs(path, record, depth)
         # A pipeline may pass as soon as it has started its children, but it is no better than they.
-        for state in FAILED, RUNNING:
-            if whole.state in (PASSED, FAILED) and having(jobs, state):
-                whole = whole._replace(state=state)
-        if whole.state == RUNNING:
+        if whole.state in ("passed", "failed") and having(jobs, "running"):
+            whole = whole._replace(state="running")
+        if whole.state == "passed" and having(jobs, "failed"):
+            whole = whole._replace(state="failed")
+        if whole.state == "running":
             jobs = [job._replace(rerun="") for job in jobs]
         event, branch = self.lane(row)
         began = max(whole.began, latest_start(jobs))  # A retry makes new jobs.
@@ -5077,70 +5369,91 @@ class GitLab(Provider):
             created=row.time("created_at", default=NEVER),
             path=".gitlab-ci.yml",
             jobs=jobs,
+            note=note,
+            is_outside=event == "external",
         )
 
-    def jobs(self, path: str, pipeline: Field, depth: int) -> Checks:
-        triggers = Worker(self.trigger_jobs, path)
-        statuses = Worker(lambda: [] if depth else self.statuses(pipeline))
-        rows = self.rows(f"{path}/jobs", 401, 403, 404)
-        if rows is REFUSED:
-            self.note = "A pipeline's jobs are refused to this token, so its status was used."
-            return []
+    def own_record(self, path: str, listed: Field) -> Field:
+        """Returns a pipeline's own record, if a result may show its name or its YAML's error."""
+        state = self.state(listed)
+        is_shown = state in ("failed", "cancelled")
+        if "runs" in self.needs.parts:
+            is_shown = state != "running"
+        if not is_shown:
+            return listed
+        endpoint = f"{self.project_of(listed)} pipeline"
+        ask = Ask(variant=digest(listed.value), null_if=(403, 404), endpoint=endpoint)
+        return self.get(path, ask) or listed
+
+    def jobs(self, path: str, pipeline: Field, depth: int) -> tuple[Checks, str]:
+        """Returns a pipeline's jobs and statuses, and a note of what could not be seen."""
+        reading_triggers = Worker(self.trigger_jobs, path, pipeline)
+        reading_statuses = Worker(lambda: [] if depth else self.statuses(pipeline))
+        ask = Ask(null_if=(401, 403, 404), endpoint=f"{self.project_of(pipeline)} jobs")
+        rows = self.rows_if_allowed(f"{path}/jobs", ask)
+        if rows is None:
+            return [], "A pipeline's jobs are refused to this token, so its status was used."
         jobs = [self.script_job(row, pipeline) for row in by_id(rows)]
-        below = side_by_side(
-            lambda row: self.triggered(row, pipeline, depth), triggers.result()
-        )
-        # The list of statuses has the jobs too.
-        known = {row.name for row in rows + triggers.result()}
-        return sum(below, jobs) + [
-            self.job(row, pipeline)._replace(is_status=True)
-            for row in statuses.result()
-            if row.name not in known
-        ]
+        triggers = reading_triggers.result()
+        notes = []
+        for checks, note in side_by_side(
+            lambda row: self.triggered(row, pipeline, depth), triggers
+        ):
+            jobs += checks
+            notes.append(note)
+        statuses = reading_statuses.result()
+        if statuses is None:
+            notes.append("External statuses could not be listed.")
+        known = {
+            row.name() for row in rows + triggers
+        }  # The list of statuses has the jobs too.
+        for row in statuses or ():
+            if row.name() not in known and row.number("pipeline_id") in (0, pipeline.id):
+                jobs.append(self.job(row, pipeline)._replace(is_status=True))
+        return jobs, joined(" ", *notes)
 
-    def trigger_jobs(self, path: str) -> Fields:
-        """`bridges` is deprecated for `trigger_jobs`, which servers before 19.2 lack."""
-        rows = self.rows(f"{path}/bridges", 404)
-        return by_id(self.rows(f"{path}/trigger_jobs") if rows is REFUSED else rows)
+    def trigger_jobs(self, path: str, pipeline: Field) -> Fields:
+        """Returns them from `bridges`, which is deprecated for a list that servers before 19.2 lack."""
+        ask = Ask(null_if=[404], endpoint=f"{self.project_of(pipeline)} bridges")
+        rows = self.rows_if_allowed(f"{path}/bridges", ask)
+        return by_id(self.rows(f"{path}/trigger_jobs") if rows is None else rows)
 
-    def statuses(self, pipeline: Field) -> Fields:
-        """Outside statuses are listed only here, and only to someone who is signed in."""
-        commit = f"{self.project_of(pipeline)}/repository/commits/{pipeline.word('sha')}"
-        rows = self.rows(f"{commit}/statuses?pipeline_id={pipeline.id}", 401, 403, 404)
-        if rows is REFUSED:
-            self.note = self.note or "External statuses could not be listed."
-        return [row for row in rows if row.number("pipeline_id") in (0, pipeline.id)]
+    def statuses(self, pipeline: Field) -> Fields | None:
+        """Returns the one list that has outside statuses. It is refused to anyone not signed in."""
+        project = self.project_of(pipeline)
+        commit = f"{project}/repository/commits/{pipeline.word('sha')}"
+        ask = Ask(null_if=(401, 403, 404), endpoint=f"{project} statuses")
+        return self.rows_if_allowed(f"{commit}/statuses?pipeline_id={pipeline.id}", ask)
 
-    def triggered(self, trigger: Field, parent: Field, depth: int) -> Checks:
-        """Returns what counts for a trigger job.
+    def triggered(self, trigger: Field, parent: Field, depth: int) -> tuple[Checks, str]:
+        """Returns what counts for a trigger job, and a note of what could not be seen.
 
         A plain one passes as soon as its child exists, so the child's checks count in its place, to
         GitLab's limit of two levels. Another project's pipeline counts only through the job.
         """
         job = self.job(trigger, parent)
         child = trigger.at("downstream_pipeline")
-        source = child.text("source")  # Older servers do not say.
-        is_child = (
-            source == "parent_pipeline" if source else child.text("sha") == parent.text("sha")
-        )
-        if not is_child or depth == 2 or self.how:
-            return [job]
+        is_child = child.text("source") == "parent_pipeline"
+        if not child.text("source"):  # Older servers do not say.
+            is_child = child.text("sha") == parent.text("sha")
+        if not is_child or depth == 2 or self.is_side_read:
+            return [job], ""
         run = self.run(child, depth + 1, job.name)
         checks = checks_of(as_it_will_end(run, self.account.host_time()))
         if trigger.flag("allow_failure"):
             checks = list(map(as_optional, checks))
-        if run.check.state == BLOCKED and job.state == RUNNING:  # It waits, optional or not.
+        if (
+            run.check.state == "blocked" and job.state == "running"
+        ):  # It waits, optional or not.
             checks += blocked([job], "follows a manual job")
-        return [check._replace(child=f"{job.name}/{check.child}") for check in checks]
+        return [check._replace(child=f"{job.name}/{check.child}") for check in checks], run.note
 
     def job(self, row: Field, pipeline: Field) -> Check:
-        status = row.word("status")
-        check = self.check(
-            f"job-{row.id}", row, row.name, status, is_executing=status == "running"
-        )
+        check = self.check(f"job-{row.id}", row.name(), row)
+        check = check._replace(is_executing=row.word("status") == "running")
         if check.is_behind and self.state(pipeline) not in UNFINISHED:
             return skipped(check)  # It was never reached, and stays `created`.
-        is_forgiven = self.state(pipeline) == PASSED and check.state != FAILED
+        is_forgiven = self.state(pipeline) == "passed" and check.state != "failed"
         return as_optional(check) if is_forgiven or row.flag("allow_failure") else check
 
     def script_job(self, row: Field, pipeline: Field) -> Check:
@@ -5153,69 +5466,67 @@ class GitLab(Provider):
         return job._replace(
             may_be_undone=True,  # Nothing says that it will be retried, but that is done at once.
             is_own=job.is_executing and is_ours,
-            job_path=f"{self.project_of(pipeline)}/jobs/{row.id}",
+            log_path=f"{self.project_of(pipeline)}/jobs/{row.id}/trace",
             rerun=f"glab ci retry {row.id} -R {project}",
         )
 
-    def add_explanation(self, check: Check, row: Object, deadline: float) -> None:
-        if check.job_path:
-            self.add_log(f"{check.job_path}/trace", row, deadline)
-
     # -- Auto-merge, threads and reviews
 
-    def read_merging(self) -> Merging:
-        row = self.record
+    def read_merging(self, head: Head) -> Merging:
+        row = head.record
         pipeline = row.at("head_pipeline")
-        is_on_train = is_train(pipeline) and self.state(pipeline) == RUNNING
+        is_on_train = is_train(pipeline) and self.state(pipeline) == "running"
         # This is false only where the project requires it.
         must_resolve = row.at("blocking_discussions_resolved").value is False
         approvals_left = self.get(f"{self.pull_path}/approvals").number("approvals_left")
-        wants_threads = must_resolve or EVENTS in self.needs.parts
-        discussions = self.rows(f"{self.pull_path}/discussions") if wants_threads else ()
+        threads = []
+        if must_resolve or "events" in self.needs.parts:
+            discussions = self.rows(f"{self.pull_path}/discussions")
+            threads = present(self.thread(head, discussion) for discussion in discussions)
         return Merging(
             is_under_way=is_on_train or row.text("state") == "locked",
             auto_merge=row.flag("merge_when_pipeline_succeeds"),
             needs_approval=approvals_left > 0
             or row.text("detailed_merge_status") == "not_approved",
-            threads=present(map(self.thread, discussions)),
+            threads=threads,
             must_resolve=must_resolve,
         )
 
-    def thread(self, discussion: Field) -> Thread | None:
+    def thread(self, head: Head, discussion: Field) -> Thread | None:
         notes = [note for note in discussion.rows("notes") if note.flag("resolvable")]
         if not notes:
             return None
         return Thread(
             discussion.text("id"),
-            url=self.note_url(notes[0]),
+            url=f"{head.url}#note_{notes[0].id}",
             comments=[note.id for note in notes],
             is_resolved=all(note.flag("resolved") for note in notes),
-            is_outdated=notes[0].text("position.head_sha") not in ("", self.head),
+            is_outdated=notes[0].text("position.head_sha") not in ("", head.sha),
         )
 
-    def is_by_bot(self, row: Field) -> bool:
-        """Only a user's own record says, and that never changes. It has a low limit of its own."""
-        user = row.at("user", "author")
-        if record := user and self.get(
-            f"/users/{user.id}",
-            401,
-            403,
-            404,
-            freshness=ONCE,
+    def is_bot(self, user: Field) -> bool:
+        """Whether a user is a bot. Only its own record says, which has a low rate limit of its own."""
+        if not user:
+            return False
+        ask = Ask(
+            ONCE,
+            null_if=(401, 403, 404),
+            endpoint="users",
             validate=lambda row: row.id,
             limit="users",
-        ):
+        )
+        if record := self.get(f"/users/{user.id}", ask):
             return record.flag("bot")
         return bool(re.fullmatch(r"(project|group)_\d+_bot.*|.*[-_]bot", user.text("username")))
 
-    def read_reviews(self) -> Stances:
+    def read_reviews(self, head: Head) -> Stances:
         # `approved` itself is also true when no approval was required.
         approvals = self.get(f"{self.pull_path}/approvals").rows("approved_by")
         reviewers = group_by(
             self.rows(f"{self.pull_path}/reviewers"), lambda row: row.word("state")
         )
         objections = reviewers["requested_changes"]
-        by_state = {
+        by_state: dict[Opinion, Fields] = {
             "requested": reviewers["unreviewed"] + reviewers["review_started"],
             "approved": approvals,
             "changes_requested": objections,
@@ -5225,49 +5536,81 @@ class GitLab(Provider):
             for row in rows:
                 author = row.text("user.username") or "ghost"
                 key = joined(" ", author, row.text("approved_at"))  # Newer servers say when.
-                is_bot = state != "requested" and self.is_by_bot(row)
+                is_bot = state != "requested" and self.is_bot(row.at("user"))
                 latest[author] = Stance(key, author, is_bot, state)
-        # A change request outlives its reviewer.
-        if self.record.text("detailed_merge_status") == "requested_changes" and not objections:
-            latest[""] = Stance(SOMEBODY, "", False, "changes_requested")
-        return list(latest.values())
+        stances = list(latest.values())
+        # A change request outlives its reviewer, and then has no name.
+        if head.record.text("detailed_merge_status") == "requested_changes" and not objections:
+            stances.append(Stance(NAMELESS, "", False, "changes_requested"))
+        return stances
 
     # -- Notes
 
-    def read_events(self) -> Events:
-        rows = self.rows(f"{self.pull_path}/notes?order_by=updated_at&sort=desc")
-        events = [self.note_event(row) for row in rows if not row.flag("system")]
-        return events + self.emoji(self.pull_path) if REACTIONS in self.needs.parts else events
+    def read_events(self, head: Head) -> Events:
+        path = f"{self.pull_path}/notes?order_by=updated_at&sort=desc"
+        rows = self.rows_if_allowed(path, PLAINLY, newest_first=True) or []
+        events = [self.note(head, row) for row in rows if not row.flag("system")]
+        if "reactions" in self.needs.parts:
+            events += self.reactions(None)
+        return events
 
-    def note_url(self, note: Field) -> str:
-        return f"{self.record.text('web_url')}#note_{note.id}"
-
-    def note_event(self, row: Field) -> Event:
-        kind = "review_comment" if row.text("type") == "DiffNote" else "comment"
-        code = code_of(row.at("position"))  # Empty for any other note.
-        event = make_event(kind, row, bot=False, url=self.note_url(row), code=code)
+    def note(self, head: Head, row: Field) -> Event:
+        event = new_event(
+            "review_comment" if row.text("type") == "DiffNote" else "comment",
+            row,
+            row.text("author.username"),
+            row.at("created_at"),
+            bot=False,
+            url=f"{head.url}#note_{row.id}",
+            code=code_of(row.at("position")),  # Empty for any other note.
+        )
         updated = row.time("updated_at")  # An emoji moves it, so it does not mean an edit.
-        event = event._replace(tag=row.text("updated_at") if updated != event.at else "")
+        event = event._replace(
+            body=row.text("body", limit=MAX_REPLY_BYTES),
+            reaction_mark=row.text("updated_at") if updated != event.at else "",
+        )
         is_open = row.flag("resolvable") and not row.flag("resolved")
-        if self.needs.is_known(event) and not (is_open and MERGING in self.needs.parts):
+        if self.needs.is_known(event) and not (is_open and "merging" in self.needs.parts):
             return event
-        event.data["bot"] = self.is_by_bot(row)
-        if REACTIONS not in self.needs.parts:
-            return event
-        path = f"{self.pull_path}/notes/{row.id}"
-        reactions = self.emoji(path, in_reply_to=event.id) if event.tag else []
-        event.data.update(non_empty(reactions=reaction_counts(reactions)))
+        event.data["bot"] = self.is_bot(row.at("author"))
+        return self.with_reactions(event, updated) if "reactions" in self.needs.parts else event
+
+    def with_reactions(self, note: Event, updated: float) -> Event:
+        reactions = self.reactions(note) if note.reaction_mark else []
+        note.data.update(non_empty(reactions=reaction_counts(reactions)))
         # A note has no counts by which to tell that its list lags. So unless an emoji accounts for
         # its last update, polls ask again for as long as the grace.
         is_recent = self.account.host_time() - updated < self.client.settings.grace
-        may_lag = is_recent and not any(each.at > updated - 1 for each in reactions)
-        return event._replace(reactions=reactions, tag="" if may_lag else event.tag)
+        if is_recent and not any(each.at > updated - 1 for each in reactions):
+            return note._replace(reactions=reactions, reaction_mark="")
+        return note._replace(reactions=reactions)
 
-    def emoji(self, path: str, **more: Json) -> Events:
+    def reactions(self, comment: Event | None) -> Events:
+        """Returns the emoji on a note, or with None those on the merge request."""
+        path = f"{self.pull_path}/notes/{number_of(comment.id)}" if comment else self.pull_path
+        ask = Ask(null_if=[404], endpoint="emoji on notes" if comment else "emoji")
         return [
-            make_event("reaction", row, bot=self.is_by_bot(row), content=row.name, **more)
-            for row in self.rows(f"{path}/award_emoji", 404)
+            new_event(
+                "reaction",
+                row,
+                row.text("user.username"),
+                row.at("created_at"),
+                bot=self.is_bot(row.at("user")),
+                content=row.name(),
+                in_reply_to=comment.id if comment else None,
+            )
+            for row in self.rows(f"{path}/award_emoji", ask)
         ]
+
+
+def project_path(project: str) -> str:
+    return f"/projects/{quote(project, safe='')}"
+
+
+def ci_of(pipelines: Runs, listed_at: str) -> CI:
+    return CI(
+        pipelines, listed_at=listed_at, note=joined(" ", *(run.note for run in pipelines))
+    )
 
 
 def is_train(pipeline: Field) -> bool:
@@ -5275,19 +5618,63 @@ def is_train(pipeline: Field) -> bool:
 
 
 def as_optional(check: Check) -> Check:
-    """What is allowed to fail, or need not be started, neither blocks green nor makes it."""
-    return check if check.state in (PASSED, RUNNING) else skipped(check)
+    """Returns a check that may fail, or need not be started, so that it cannot block green."""
+    return check if check.state in ("passed", "running") else skipped(check)
 
 
 def code_of(position: Field) -> Object:
-    side = "RIGHT" if position.at("new_line") else "LEFT"
-    line = position.number("new_line", "old_line") or None
-    return non_empty(path=position.text("new_path"), line=line, side=line and side)
+    """Returns the place in the diff that a note is on."""
+    place = non_empty(path=position.text("new_path"))
+    if line := position.number("new_line"):
+        return {**place, "line": line, "side": "RIGHT"}
+    if line := position.number("old_line"):
+        return {**place, "line": line, "side": "LEFT"}
+    return place
 
 
-PROVIDERS: dict[str, type[Provider]] = {"github": GitHub, "gitlab": GitLab}
+# -- The hosts
 
-# ==== 19. Basics: time and text ===================================================================
+DEFAULT_PROVIDER = "github"
+HOSTS = {
+    "github": Host(
+        GitHub,
+        api_variable="GITHUB_API_URL",
+        default_api="https://api.github.com",
+        # The next version of the API drops merge_commit_sha.
+        headers={"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"},
+        requests_per_interval=9.5,  # It throttles a token at 900 reads a minute, 304s included.
+        has_free_304s=True,
+        token_variable="GITHUB_TOKEN",
+        rights="read access to Pull requests, Contents, Commit statuses, Actions and Checks",
+        program="gh",
+        token_command="auth token --hostname",
+        renew_command=None,
+        mark="#",
+        project_pattern=r"[\w.-]+/[\w.-]+",
+        page_pattern=r"/(?P<repo>[^/]+/[^/]+)/(?:tree/(?P<revision>.+?)/?|releases/tag/(?P<ref>.+?)/?"
+        r"|(?:pulls?/(?P<pr>\d+)|actions/runs/(?P<run>\d+)|commits?/(?P<sha>[0-9a-f]+))(?:[/.].*)?)",
+    ),
+    "gitlab": Host(
+        GitLab,
+        api_variable="GITLAB_API_URL",
+        default_api="https://gitlab.com/api/v4",
+        headers={"Accept": "application/json"},
+        requests_per_interval=1,  # GitLab.com allows a free account 100 a minute.
+        has_free_304s=False,
+        token_variable="GITLAB_TOKEN",
+        rights="the read_api scope",
+        program="glab",
+        token_command="config get token --host",
+        renew_command="auth git-credential get",  # A browser login's token lasts two hours.
+        mark="!",
+        project_pattern=r"[\w.+-]+(?:/[\w.+-]+)+",
+        page_pattern=r"/(?P<repo>.+?)/(?:-/tree/(?P<revision>.+?)/?|-/tags/(?P<ref>.+?)/?"
+        r"|(?:(?:-/)?merge_requests/(?P<pr>\d+)|-/pipelines/(?P<run>\d+)|-/commit/(?P<sha>[0-9a-f]+))"
+        r"(?:[/.].*)?)",
+    ),
+}
+
+# ==== 20. Basics: time and text ===================================================================
 
 ISO_8601 = (  # datetime.fromisoformat takes few of these forms before Python 3.11.
     r"(?i)(\d{4})-?(\d\d)-?(\d\d)(?:[T ](\d\d)(?::?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)?)?)?"
@@ -5425,7 +5812,7 @@ def output_of(*command: str, stdin: str = "", env: Object | None = None) -> str:
     return output.decode(errors="replace").strip()
 
 
-# ==== 20. Settings: the environment and the login =================================================
+# ==== 21. Settings: the environment and the login =================================================
 # The environment is read once, and a bad value ends the program there. A message names the variable
 # and never quotes it, as a token may have been put in the wrong one. The login of gh or glab is
 # asked for only when a poll needs it, since a client gives a server about a second to start.
@@ -5443,7 +5830,7 @@ class Account:
 
     skew = 0.0  # How far the host's clock was ahead of ours at its last reply, to a second.
 
-    def __init__(self, host: type[Provider], env: Object, may_log_in: bool) -> None:
+    def __init__(self, host: Host, env: Object, may_log_in: bool) -> None:
         self.host = host
         self.env = env
         self.api = env.get(host.api_variable, host.default_api).rstrip("/")
@@ -5452,13 +5839,10 @@ class Account:
                 f"{host.api_variable} must be a plain address, such as {host.default_api}."
             )
         self.web = re.sub(r"(?<=://)api\.|/api/v\d+$", "", self.api)  # Where its pages are.
-        self.name = urlsplit(self.web).netloc
+        self.hostname = urlsplit(self.web).netloc
 
-        variables = host.token_variables
-        if host is GitHub and not re.fullmatch(r"github\.com|.*\.ghe\.com", self.name):
-            # As in gh, so that a token for github.com is not sent to an Enterprise Server.
-            variables = ["GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN", *variables]
-        self.variable = next(filter(env.get, variables), host.token_variables[0])
+        variables = host.provider.token_variables(self.hostname)
+        self.variable = next(filter(env.get, variables), host.token_variable)
         self.token: str = env.get(self.variable, "")
         if self.token and not re.fullmatch(TOKEN, self.token):
             raise invalid(f"{self.variable} must be the token alone, without quotes or spaces.")
@@ -5472,7 +5856,7 @@ class Account:
         return digest(self.api, self.token)
 
     def has_free_304s(self) -> bool:
-        return self.host is GitHub and bool(self.token)
+        return self.host.has_free_304s and bool(self.token)
 
     def log_in(self, refused: str = "") -> str:
         """Asks gh or glab for its token, if we have none or only the one that was just refused."""
@@ -5480,12 +5864,12 @@ class Account:
         with self.logging_in:
             if self.uses_login and self.token == refused:
                 if refused and host.renew_command:
-                    asked = f"protocol={urlsplit(self.web).scheme}\nhost={self.name}\n\n"
+                    asked = f"protocol={urlsplit(self.web).scheme}\nhost={self.hostname}\n\n"
                     output_of(
                         host.program, *host.renew_command.split(), stdin=asked, env=self.env
                     )
                 token = output_of(
-                    host.program, *host.token_command.split(), self.name, env=self.env
+                    host.program, *host.token_command.split(), self.hostname, env=self.env
                 )
                 if re.fullmatch(TOKEN, token):
                     self.tokens.append(token)
@@ -5500,7 +5884,9 @@ class Account:
             return f"Check that {source} can see the repository, and has {host.rights}."
         export = f"{self.variable} to a token with {host.rights}"
         if self.uses_login:
-            return f"Run `{host.program} auth login --hostname {self.name}`, or set {export}."
+            return (
+                f"Run `{host.program} auth login --hostname {self.hostname}`, or set {export}."
+            )
         return f"Set {export}, and restart."
 
     def host_time(self) -> float:
@@ -5528,11 +5914,11 @@ class Settings:
         self.debug = self.read("DUMBWAITER_DEBUG", FLAG)
         may_log_in = self.read("DUMBWAITER_LOGIN", FLAG, True)
         self.accounts = {
-            name: Account(host, self.env, may_log_in) for name, host in PROVIDERS.items()
+            name: Account(host, self.env, may_log_in) for name, host in HOSTS.items()
         }
 
     def read(self, name: str, kind: Argument, default: Json = False) -> Json:
-        """Returns a variable, through one of the parsers of arguments (section 21)."""
+        """Returns a variable, through one of the parsers of arguments (section 22)."""
         try:
             return kind.parse(self.env.get(name, default))
         except ValueError as expected:
@@ -5547,7 +5933,7 @@ class Settings:
         return words
 
 
-# ==== 21. Arguments: what people and models type becomes a wait ===================================
+# ==== 22. Arguments: what people and models type becomes a wait ===================================
 # Each argument is described once. Its row yields the validation, the JSON Schema and the flag at
 # the shell. Its parser takes every spelling whose meaning is plain, such as "42" for 42. For any
 # other it raises a ValueError that says what it expected.
@@ -5721,8 +6107,10 @@ def as_selector(value: Json) -> Json:
     if isinstance(value, str):
         value = {"url": value}
     selector = parse_arguments({**SELECTOR, "provider": START["provider"]}, value, "selector")
-    if GitLab.mark in str(value.get("pr")):
-        selector["provider"] = "gitlab"
+    for provider, host in HOSTS.items():
+        # People write the default host's mark for any host.
+        if host.mark in str(value.get("pr")) and provider != DEFAULT_PROVIDER:
+            selector["provider"] = provider
     return selector
 
 
@@ -5737,7 +6125,7 @@ START = {
     "selector": Argument(
         as_selector, schema_of(SELECTOR), "url; or owner, repo and another key"
     ),
-    "provider": one_of(*PROVIDERS).means("A URL implies it"),
+    "provider": one_of(*HOSTS).means("A URL implies it"),
     "condition": Argument(ANY_OF.parse, CONDITION.schema),  # A list will do here too.
     "any_of": ANY_OF.means("Several conditions, in place of condition"),
     "filters": Argument(as_filters, schema_of(FILTERS)),
@@ -5872,9 +6260,10 @@ def places_of(url: str, settings: Settings) -> Iterator[tuple[str, str]]:
 
 
 def unconfigured(what: str, url: str) -> Failure:
+    variables = " or ".join(host.api_variable for host in HOSTS.values())
     return invalid(
         f"{what} is on {quoted(urlsplit(url).hostname or '')}, which is not configured."
-        " Set GITHUB_API_URL or GITLAB_API_URL to that host's API."
+        f" Set {variables} to that host's API."
     )
 
 
@@ -5887,7 +6276,7 @@ def keys_in_string(typed: str, settings: Settings) -> Object:
     url = typed if "://" in typed else f"https://{typed}"
     places = list(places_of(url, settings))
     for provider, path in places:
-        if found := re.fullmatch(f"(?is){PROVIDERS[provider].page_pattern}", path):
+        if found := re.fullmatch(f"(?is){HOSTS[provider].page_pattern}", path):
             return {**found.groupdict(), "provider": provider}
     if origin(url) and not places and url.count("/") > 4:
         raise unconfigured("That URL", url)
@@ -5923,8 +6312,15 @@ def with_url_parsed(keys: Object, settings: Settings) -> Object:
 
 
 def is_project(project: str, provider: str) -> bool:
-    fits = re.fullmatch(PROVIDERS[provider].project_pattern, project, re.ASCII)
+    fits = re.fullmatch(HOSTS[provider].project_pattern, project, re.ASCII)
     return bool(fits) and not {".", ".."} & set(project.split("/"))
+
+
+def provider_with_subgroups(project: str) -> str | None:
+    """Returns the provider that a path with a subgroup implies, as few hosts have those."""
+    if project.count("/") < 2:
+        return None
+    return next((provider for provider in HOSTS if is_project(project, provider)), None)
 
 
 def subject_asked(arguments: Object, previous: Subject, settings: Settings) -> Subject:
@@ -5936,8 +6332,7 @@ def subject_asked(arguments: Object, previous: Subject, settings: Settings) -> S
     if "url" in keys:
         keys = with_url_parsed(keys, settings)
     project = project_in(keys) or previous.project
-    # People write a # for either host, but only GitLab has subgroups.
-    provider = keys.get("provider", "gitlab" if project.count("/") > 1 else previous.provider)
+    provider = keys.get("provider") or provider_with_subgroups(project) or previous.provider
     named = {key: keys[key] for key in keys.keys() & {"pr", "ref", "sha", "run"}}
     if not named or not all(named.values()):
         raise invalid(f"selector is missing, or lacks a number from 1 up. {SELECTOR_HINT}")
@@ -5973,7 +6368,7 @@ def new_wait(arguments: Object, previous: Wait | None, settings: Settings) -> Wa
     blank = Wait(
         wait_id,
         now,
-        Subject("github", "", ""),
+        Subject(DEFAULT_PROVIDER, "", ""),
         [],
         {},
         lifetime,
@@ -5984,7 +6379,7 @@ def new_wait(arguments: Object, previous: Wait | None, settings: Settings) -> Wa
     subject = subject_asked(arguments, old.subject, settings)
     conditions = conditions_asked(arguments, subject, old.conditions)
     filters = dict(old.filters)
-    if EVENTS in parts_for(old.conditions) - parts_for(conditions):
+    if "events" in parts_for(old.conditions) - parts_for(conditions):
         filters.pop("since", None)  # It was for comments, and would now hold the checks back.
     filters.update(arguments.get("filters", {}))  # An empty list clears what was inherited.
     wait = blank._replace(subject=subject, conditions=conditions, filters=non_empty(**filters))
@@ -5997,7 +6392,7 @@ def identity(subject: Subject) -> Subject:
     return subject._replace(sha="", project=subject.project.lower())
 
 
-# ==== 22. Command line: the same tools, from a shell ==============================================
+# ==== 23. Command line: the same tools, from a shell ==============================================
 # A command is turned into a tool call, and its result into lines and an exit status. The status is
 # what a script acts on, so it is 0 only when it is safe to go on: `wait && merge` must never merge
 # what did not pass.
@@ -6299,7 +6694,7 @@ def to_stderr(words: str, end: str = "\n") -> None:
     print(words, end=end, file=sys.stderr, flush=True)
 
 
-# ==== 23. Checkout: the subject that a git checkout implies =======================================
+# ==== 24. Checkout: the subject that a git checkout implies =======================================
 # In a checkout, git already knows the repository, the branch and the commit. Only the command line
 # asks it, since a server's folder may not be the agent's.
 #
@@ -6393,16 +6788,13 @@ class Checkout:
 
     def here(self) -> Json:
         """Returns the keys for HEAD."""
-        env = self.settings.env
         sha = git("rev-parse", "--verify", "HEAD")
         branch = git("symbolic-ref", "HEAD")[len("refs/heads/") :]
         if not sha:
             raise invalid("The checkout has no commit yet. Commit and push, or name a target.")
-        # A pull request's own job has a test merge checked out, which is no commit of its branch.
-        in_actions = re.fullmatch(r"refs/pull/(\d+)/\w+", env.get("GITHUB_REF", ""))
-        if number := in_actions[1] if in_actions else env.get("CI_MERGE_REQUEST_IID"):
-            project = env.get("CI_MERGE_REQUEST_PROJECT_PATH")  # It may not be the fork's.
-            return non_empty(repo=project, pr=number, sha=sha if branch else "")
+        if job := HOSTS[self.provider].provider.keys_of_job(self.settings.env):
+            # Such a job has a test merge checked out, unless it has checked out a branch.
+            return {"sha": sha, **job} if branch else job
         keys = self.keys_of_branch(branch) if branch else {}
         return {**keys, "sha": sha}
 
@@ -6415,18 +6807,26 @@ class Checkout:
         return {"repo": source if is_local_branch(branch) else self.project, "ref": name}
 
     def find_pull(self, branch: str, source: str) -> int:
-        """There is no wait yet to do the retrying, and one 502 should not end the command."""
+        """Returns the number of a branch's open pull request, or 0.
+
+        It tries twice: there is no wait yet to do the retrying, and one 502 should not end the
+        command.
+        """
         account = self.settings.accounts[self.provider]
         client = Client(account, self.settings, self.store, Pace())
         client.distrust_cache()
-        provider = account.host(Subject(self.provider, account.api, self.project), client)
-        with suppress(Failure):
-            return provider.find_pull(branch, source)
-        time.sleep(1)
-        return provider.find_pull(branch, source)
+        provider = account.host.provider(
+            Subject(self.provider, account.api, self.project), client, Needs()
+        )
+        try:
+            numbers = provider.open_pulls(branch, source)
+        except Failure:
+            time.sleep(1)
+            numbers = provider.open_pulls(branch, source)
+        return numbers[0] if numbers else 0
 
 
-# ==== 24. Stored format: tables and migrations ====================================================
+# ==== 25. Stored format: tables and migrations ====================================================
 # A wait is stored as the JSON of its own fields. Releases may share one file, and none can read a
 # field that it does not know. So to add, rename or remove a field is to make a new format, which
 # needs a migration from each released one.
