@@ -10,10 +10,10 @@ wait_start (3). That stores a Wait (5), and follows it in the backoff loop (4). 
 loop is a poll, which reads GitHub or GitLab through urllib (6), judges what it saw, and stores the
 wait again. When the stored wait is final, the tool returns it, and the reply goes to stdout.
 
-    Part I. The server. It tells the whole story, and can be read alone.
+    Part I. The server. It tells the whole story, and leaves the details to the other parts.
      1. Model             a wait, and what can go wrong
      2. MCP               JSON-RPC framing on stdio, and the Tasks extension
-     3. Tools             the five things that an agent can call
+     3. Tools             the things that an agent can call
      4. Engine            the backoff loop, one poll, and the optional background thread
      5. Store             sqlite3, shared by any number of processes
      6. Wire              urllib
@@ -24,14 +24,14 @@ wait again. When the stored wait is final, the tool returns it, and the reply go
     10. Counting          which checks count
     11. Facts about CI    red, green, blocked
     12. Facts about talk  reviews, and which events are new
-    13. Facts about merge what is in the way, and whose move it is
+    13. Facts about merge the gates, and whose move it is
     14. Logs              the few lines that say why a job failed
     15. Results           what an agent reads, and what it is told to do next
     Part III. The edges.
     16. Client            the cache and the budget
     17. Providers         what reading any host involves
     18. GitHub            its JSON becomes a snapshot
-    19. GitLab            likewise
+    19. GitLab            likewise; and the table of hosts
     20. Basics            time and text
     21. Settings          the environment and the login
     22. Arguments         what people and models type becomes a wait
@@ -39,19 +39,22 @@ wait again. When the stored wait is final, the tool returns it, and the reply go
     24. Checkout          the subject that a git checkout implies
     25. Stored format     tables and migrations
 
-A new condition is a row of CONDITIONS (8) and a function that finds its facts (11 to 13). A new
-host is a subclass of Provider (16), named in HOSTS (18).
+A new condition is a row of CONDITIONS (8). If it needs a new kind of fact, that is a row of Kind
+(8), and a call of case.fact() in the stage that reads its part (9, or 11 to 13). A new host is a
+subclass of Provider (17), and a row of HOSTS (19).
 
 Words with a fixed meaning:
 
-    host     GitHub or GitLab. The program that starts this server is the client.
-    subject  What a wait is about: a pull request, a branch or tag, a commit or a run.
-    head     The subject's commit, which is the one to be judged.
-    fact     Something true that may end a wait, such as "green at this commit". Some facts must
-             stand for a while first, and are then ripe.
-    chain    Waits linked by `after`. It remembers what the agent has been told.
-    settle   The time that checks are given to appear: 30 s by default. The grace, four times as
-             long, is how long nothing may happen before a wait gives up on it.
+    host      GitHub or GitLab. The program that starts this server is the client.
+    provider  The class that reads a host. In arguments, the host's name.
+    subject   What a wait is about: a pull request, a branch or tag, a commit or a run.
+    head      The subject's commit, which is the one to be judged.
+    fact      Something true that may end a wait, such as "green at this commit". Some facts must
+              stand for a while first, and are then ripe.
+    gate      One of the things that must be met before a pull request is ready to merge.
+    chain     Waits linked by `after`. It remembers what the agent has been told.
+    settle    The time that checks are given to appear: 30 s by default.
+    grace     Four times that. It is how long nothing may happen before a wait gives up on it.
 """
 
 from __future__ import annotations
@@ -118,8 +121,8 @@ NEVER = math.inf
 # A wait is plain, immutable data. A poll makes a new one from the old, so any thread can hold one,
 # and the database can keep it as JSON. Times are seconds since the epoch.
 #
-# Part I needs only Subject, Outcome and Wait. It just carries Memory, Ledger and Clock from one
-# poll to the next, for the rules of Part II.
+# Part I needs only Subject, Outcome and Wait. It just carries the other records from one poll to
+# the next, for the rules of Part II.
 
 
 class Subject(NamedTuple):
@@ -295,7 +298,7 @@ class Worker(threading.Thread, Generic[T]):
 
     def result(self, deadline: float | None = None) -> T:
         """Returns or raises what the function did. The deadline is by time.monotonic()."""
-        self.join(deadline and deadline - time.monotonic())
+        self.join(None if deadline is None else deadline - time.monotonic())
         if self.is_alive():
             raise TimeoutError("timed out")
         if self.error:
@@ -426,7 +429,7 @@ class Server:
     def receive(self, line: bytes) -> None:
         """Handles a line, which is one message or, in one revision, a batch of them."""
         try:
-            frame = json.loads(line, parse_constant=int)  # Which refuses NaN, as JSON does.
+            frame = json.loads(line, parse_constant=refuse_constant)
         except (ValueError, RecursionError):
             return self.refuse(PARSE_ERROR, "That line is not JSON in UTF-8.")
         is_batch = isinstance(frame, list)
@@ -549,7 +552,7 @@ class Server:
         call.wants_task = asked == STATELESS_REVISION and TASKS in extensions
 
     def initialize(self, call: Call) -> Json:
-        """A client that asks for a revision that we lack is offered our latest, and may hang up."""
+        """Agrees on a revision. A client that asks for one that we lack is offered our latest."""
         asked = call.params.get("protocolVersion")
         self.revision = asked if asked in HANDSHAKE_REVISIONS else HANDSHAKE_REVISIONS[0]
         return {
@@ -641,6 +644,10 @@ class Server:
         return {}
 
 
+def refuse_constant(name: str) -> None:
+    raise ValueError(f"JSON has no {name}")
+
+
 def is_id(value: Json) -> bool:
     return type(value) in (str, int)
 
@@ -650,13 +657,13 @@ def as_object(value: Json) -> Object:
 
 
 def tool_result(answer: Answer, call: Call) -> Object:
-    """The JSON goes twice: some clients show the model only text, and others only structure."""
+    """Returns an answer in MCP's form. Some clients show the model only text, others only structure."""
     call.answer = answer  # Server.reply stores its receipt, once the line has been written.
     content = [{"type": "text", "text": dump(answer.result)}]
     return {"content": content, "structuredContent": answer.result, "isError": answer.is_error}
 
 
-# ==== 3. Tools: the five things that an agent can call ============================================
+# ==== 3. Tools: the things that an agent can call =================================================
 # MCP and the command line both come through Tools.call. A tool is a method that takes clean
 # arguments and returns an Answer. The tools' arguments and descriptions are in TOOLS (section 22).
 
@@ -742,8 +749,8 @@ class Tools:
                     for event in wait.outcome.events:
                         call.progress(f"{headline(event.data)}\n{json.dumps(event.data)}")
                 return self.answer(wait, ids)
-        for wait_id in set(ids) - waits.keys():  # Any id that is unknown.
-            return no_such_wait(wait_id, self.settings, others=list(waits))
+        if unknown := [wait_id for wait_id in ids if wait_id not in waits]:
+            return no_such_wait(unknown[0], self.settings, others=list(waits))
         return None
 
     def wait_status(self, arguments: Object, call: Call) -> Answer:
@@ -860,7 +867,7 @@ class Pace:
     def note(self, failure: Failure | None) -> None:
         """Notes how a poll has ended. A change for better or worse starts the backoff afresh."""
         self.polled = time.time()
-        if (failure and failure.kind) != (self.failure and self.failure.kind):
+        if kind_of(failure) != kind_of(self.failure):
             self.interval = 0
             self.failing_since = self.polled
         self.failure = failure
@@ -878,6 +885,10 @@ class Pace:
         """Whether polls have failed for this long. A rate limit has an end, so it never counts."""
         is_down = self.failure is not None and self.failure.kind != "rate_limit"
         return is_down and time.time() - max(since, self.failing_since) >= secs
+
+
+def kind_of(failure: Failure | None) -> ErrorKind | None:
+    return failure.kind if failure else None
 
 
 class Engine:
@@ -1084,7 +1095,7 @@ class Store:
             raise Failure("storage", message) from None
 
     def open(self, write: bool, patience: float) -> sqlite3.Connection:
-        """Only a write makes the file. Until then, an empty database stands in for it."""
+        """Returns a connection. Until a write makes the file, an empty database stands in for it."""
         exists = self.path.exists()
         if write and not exists:
             create_private(self.path)
@@ -2996,7 +3007,7 @@ def visible(body: str) -> str:
 
 def as_queued(case: Case, event: Event, **more: Json) -> QueuedEvent:
     body = visible(event.body).strip() if is_bot_talk(case, event.data) else event.body
-    data = copy.deepcopy(non_empty(**event.data, body=capped(body, MAX_BODY_CHARS), **more))
+    data = copy.deepcopy({**event.data, **non_empty(body=capped(body, MAX_BODY_CHARS), **more)})
     shrink(data, MAX_EVENT_CHARS)
     if len(data.get("body", "")) < len(body):
         data["truncated"] = True
@@ -3070,7 +3081,7 @@ def to_do_list(case: Case, queued: Queue, are_checks_pending: bool) -> Queue:
     to_do = {}
     for key, event in {**entries, **queued}.items():
         if thread := thread_of(case, event.data):
-            place = non_empty(thread=thread.id, outdated=thread.is_outdated or None)
+            place = non_empty(thread=thread.id, outdated=thread.is_outdated)
             event = event._replace(data={**event.data, **place})
         elif is_bot_talk(case, event.data) and case.open_pull and are_checks_pending:
             continue  # It is likely to be rewritten before the checks are over.
@@ -3531,7 +3542,7 @@ def log_steps(lines: Iterable[str]) -> Iterator[StepLog]:
         command = line.partition("##[group]Run ")[2]
         if not command:
             step.ended = now
-        if line.startswith(skip_until or ""):
+        if not skip_until or line.startswith(skip_until):
             skip_until = ()
             step.add(RUNNERS_MARK.sub("", line))
     yield step
@@ -3557,13 +3568,15 @@ def failed_step(lines: Iterable[str], step_began: float) -> StepLog:
 def excerpt(
     lines: Iterable[str],
     step_began: float = 0,
-    redact: Callable[[str], str] = str,
+    redact: Callable[[str], str] | None = None,
     limit: int = MAX_EXCERPT_CHARS,
 ) -> str:
     """Returns the lines of the failed step that say what failed, and its last ones."""
     chosen = {}
     for number, text in failed_step(lines, step_began).by_turn():
-        chosen[number] = redact(text)[: min(MAX_SHOWN_CHARS, limit)]
+        if redact:
+            text = redact(text)
+        chosen[number] = text[: min(MAX_SHOWN_CHARS, limit)]
         if len(joined_with_gaps(chosen)) > limit:
             del chosen[number]  # A shorter line may still fit.
     return joined_with_gaps(chosen)
@@ -3719,7 +3732,7 @@ def details_of(case: Case, standing: Standing, causes: Causes) -> Object:
             for run in standing.runs.finished
         ]
     if standing.talk:
-        details["filtered_count"] = standing.talk.filtered_count or None
+        details["filtered_count"] = standing.talk.filtered_count
     if standing.reviews:
         details["reviews"] = non_empty(
             approved_by=logins(standing.reviews.approvals),
@@ -3744,17 +3757,20 @@ def checks_details(case: Case, checks: ChecksState, causes: Causes) -> Object:
     elif checks.has_ripe(Kind.NO_CHECKS):
         state = "none"
     unfinished = names(having(count.judged, *UNFINISHED)) + count.missing
-    return non_empty(
-        state=state,
-        total=len(count.judged),
-        passed=len(having(count.judged, "passed")),
-        skipped=len(having(count.judged, "skipped")) or None,
+    details = {
+        "state": state,
+        "total": len(count.judged),
+        "passed": len(having(count.judged, "passed")),
+    }
+    lists = non_empty(
+        skipped=len(having(count.judged, "skipped")),
         pending=unfinished[:MAX_LISTED],
         pending_count=len(unfinished),
         failed=failure_rows(case, checks.failed, causes),
         failed_count=len(checks.failed),
         note=joined(" ", *notes_on(case, count)),
     )
+    return {**details, **lists}
 
 
 def notes_on(case: Case, count: Count) -> Iterator[str]:
@@ -3800,7 +3816,7 @@ def failure_rows(case: Case, failed: Checks, causes: Causes) -> list[Object]:
     ci = case.snapshot.checks
     on_base = names(having(ci.on_base, "failed")) if ci else []
     return [
-        row_of(each, fails_on_base=each.name in on_base or None, **causes.get(each.id, {}))
+        row_of(each, fails_on_base=each.name in on_base, **causes.get(each.id, {}))
         for each in failed[:MAX_LISTED]
     ]
 
@@ -3965,7 +3981,7 @@ def describe(
     result = non_empty(
         wait_id=wait.id,
         status="timeout" if timed_out else outcome.status,
-        resumable=timed_out or None,
+        resumable=timed_out,
         summary=f"{summary}.",
         next=advice,
         conditions=wait.conditions,
@@ -3973,10 +3989,10 @@ def describe(
         matched=outcome.matched,
         reason=outcome.reason,
         created_at=format_time(wait.created),
-        elapsed_secs=round(max(0, (outcome.ended or time.time()) - wait.created), 1),
         other_wait_ids=others,
         error=error,
     )
+    result["elapsed_secs"] = round(max(0, (outcome.ended or time.time()) - wait.created), 1)
     return copy.deepcopy({**result, **outcome.details})  # Which may be cut to fit.
 
 
@@ -4012,7 +4028,7 @@ def fit_with_events(result: Json, wait: Wait, offset: int) -> None:
             result["next"] = f"{rendered([step])} {result['next']}"
             break
         page.append(data)
-    result.update(non_empty(events=page, event_count=len(events) or None))
+    result.update(non_empty(events=page, event_count=len(events)))
 
 
 def shrink(tree: Json, limit: int) -> None:
@@ -4074,16 +4090,15 @@ def failed_call(failure: Failure, wait_id: str | None = None) -> Answer:
 
 def headline(event: Json) -> str:
     """Returns a line about an event, for progress and for the terminal."""
-    detail = event.get("state") or event.get("content")
+    words = [event["kind"].replace("_", " ").capitalize()]
+    words += [quoted(event[key]) for key in ("state", "content") if key in event]
+    if "edited" in event:
+        words.append("edited")
+    words.append(f"by {quoted(event['author'])}")
     code = event.get("code", {})
-    return joined(
-        " ",
-        event["kind"].replace("_", " ").capitalize(),
-        detail and quoted(detail),
-        "edited" in event and "edited",
-        f"by {quoted(event['author'])}",
-        "path" in code and f"on {quoted(code['path'], 200)}:{code.get('line', '')}",
-    )
+    if "path" in code:
+        words.append(f"on {quoted(code['path'], 200)}:{code.get('line', '')}")
+    return " ".join(words)
 
 
 # ##################################################################################################
@@ -4944,13 +4959,13 @@ def meanings(*rows: tuple[T, str]) -> dict[str, T]:
     return {word: ours for ours, theirs in rows for word in theirs.split()}
 
 
-def new_event(kind: str, row: Field, author: str, created: Field, **more: Json) -> Event:
+def new_event(
+    kind: str, row: Field, author: str, created: Field, bot: bool, **more: Json
+) -> Event:
     """Returns an event that has no body yet. `more` is what else a result shows of it."""
     key = f"{kind}:{row.id}"
-    data = non_empty(
-        id=key, kind=kind, author=author or "ghost", created_at=created.text(), **more
-    )
-    return Event(key, created.time(), "", data)
+    data = {"id": key, "kind": kind, "author": author or "ghost", "created_at": created.text()}
+    return Event(key, created.time(), "", {**data, "bot": bot, **non_empty(**more)})
 
 
 def reaction_counts(reactions: Iterable[Event]) -> Object:
@@ -5411,7 +5426,7 @@ class GitHub(Provider):
         annotations = [
             non_empty(
                 path=each.text("path"),
-                line=each.number("start_line") or None,
+                line=each.number("start_line"),
                 message=each.text("message", limit=200),
             )
             for each in self.rows(check.annotations_path)
@@ -5535,7 +5550,7 @@ class GitHub(Provider):
             code = non_empty(
                 path=row.text("path"),
                 # An outdated comment has only its original line.
-                line=row.number("line", "original_line") or None,
+                line=row.number("line", "original_line"),
                 side=row.text("side"),
                 # A hunk ends at the line that is commented on.
                 diff_hunk=row.text("diff_hunk", limit=MAX_REPLY_BYTES)[-1000:],
@@ -6227,7 +6242,7 @@ def format_time(seconds: float) -> str:
 
 
 def not_before(timestamp: float, start: float) -> bool:
-    """A host's timestamps may have whole seconds only, so one in the start's own second counts."""
+    """Whether a timestamp is from the start on. It may have whole seconds, so that second counts."""
     return timestamp >= math.floor(start)
 
 
@@ -6239,7 +6254,7 @@ def digest(*values: Json) -> str:
 
 
 def capped(words: str, limit: int) -> str:
-    """Also gets rid of the lone surrogates that JSON allows and UTF-8 does not."""
+    """Cuts a text to a length, and replaces the lone surrogates that JSON allows and UTF-8 does not."""
     return words[:limit].encode(errors="replace").decode()
 
 
@@ -6274,7 +6289,7 @@ def names_of(checks: Iterable[Check]) -> str:
     return some_of(names(checks))
 
 
-def joined(separator: str, *clauses: Any) -> str:
+def joined(separator: str, *clauses: str | None) -> str:
     """Joins clauses, leaving out the empty ones and repeats."""
     return separator.join(unique(present(clauses)))
 
@@ -6284,13 +6299,13 @@ def lower_first(sentence: str) -> str:
 
 
 def non_empty(**fields: Json) -> Object:
-    """Returns the fields that have something to say. Zero and False do."""
-    return {key: value for key, value in fields.items() if value or value == 0}
+    """Returns the fields that are not empty, zero, False or None."""
+    return {key: value for key, value in fields.items() if value}
 
 
-def present(items: Iterable[Any]) -> list[Any]:
+def present(items: Iterable[T | None]) -> list[T]:
     """Leaves out the empty ones."""
-    return list(filter(None, items))
+    return [item for item in items if item]
 
 
 def unique(items: Iterable[T]) -> list[T]:
@@ -6305,15 +6320,22 @@ def group_by(items: Iterable[T], key: Callable[[T], Any]) -> defaultdict[Any, li
 
 
 def matches(pattern: str, name: str) -> bool:
-    """`*` is the only wildcard. fnmatch could take exponential time over many, before Python 3.9."""
-    # The pieces between the stars must be found in order. Two markers tie the first and the last to
-    # the name's ends. They are in capitals, which nothing else has after casefold().
-    rest = f"START{name.casefold()}END"
-    for piece in present(f"START{pattern.casefold()}END".split("*")):
+    """Whether a name fits a pattern, in any letter case. `*` is the only wildcard.
+
+    fnmatch could take exponential time over many of those, before Python 3.9.
+    """
+    name = name.casefold()
+    if "*" not in pattern:
+        return name == pattern.casefold()
+    first, *middle, last = pattern.casefold().split("*")
+    if not name.startswith(first):
+        return False
+    rest = name[len(first) :]
+    for piece in present(middle):
         _, found, rest = rest.partition(piece)
         if not found:
             return False
-    return True
+    return rest.endswith(last)
 
 
 def origin(url: str) -> tuple[str, str, int] | None:
@@ -6350,7 +6372,7 @@ TOKEN = r"""[!#-&(-\[\]-~]+"""  # http.client would refuse a line break, and quo
 
 
 def is_set(value: str) -> bool:
-    """A blank variable is not, nor is a ${...} that the client has left unexpanded."""
+    """Whether a variable is neither blank, nor a ${...} that the client has left unexpanded."""
     return not re.fullmatch(r"\s*(\$\{.*\})?\s*", value)
 
 
@@ -6543,7 +6565,7 @@ def one_of(*names: str) -> Argument:
 
 
 def unwrapped(value: Json) -> Json:
-    """Models sometimes send an object or a list as a string of JSON."""
+    """Returns a value, or the object or list that a model has sent as a string of JSON."""
     if isinstance(value, str) and re.match(r'\s*(\{|\[\s*["\]])', value):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -6551,7 +6573,7 @@ def unwrapped(value: Json) -> Json:
 
 
 def list_of(each: Argument, split: bool = True) -> Argument:
-    """A lone item will do for a list. Commas divide items too, except in the names of checks."""
+    """Returns an argument that takes a list, or a lone item. With `split`, commas divide items too."""
 
     def parse_all(value: Json) -> Strings:
         items: list[Json] = []
@@ -6595,7 +6617,7 @@ def parse_arguments(table: Arguments, given: Json, inside: str = "") -> Json:
 
 
 def schema_of(table: Arguments) -> Json:
-    """Clients take only plain schemas: an object at the top, and one type for each property."""
+    """Returns a JSON Schema as plain as clients need: an object, with one type for each property."""
     properties = {
         key: non_empty(**row.schema, description=row.help) for key, row in table.items()
     }
@@ -6781,7 +6803,9 @@ def places_of(url: str, settings: Settings) -> Iterator[tuple[str, str]]:
     def host_of(url: str) -> str:
         return re.sub(r"^(api|www)\.", "", urlsplit(url).hostname or "")
 
-    for provider, account in settings.accounts.items() if origin(url) else ():
+    if not origin(url):
+        return
+    for provider, account in settings.accounts.items():
         ports = {urlsplit(url).port, urlsplit(account.api).port} - {None}
         if host_of(url) == host_of(account.api) and len(ports) < 2:
             root = re.escape(urlsplit(account.web).path)  # An instance may live under a path.
@@ -6825,7 +6849,7 @@ def project_in(keys: Object) -> str:
 
 
 def with_url_parsed(keys: Object, settings: Settings) -> Object:
-    """Other keys beside a URL may add a commit to it, or repeat it."""
+    """Returns the keys with those of their URL. The others may add a commit to it, or repeat it."""
     found = keys_in_string(keys["url"], settings)
     if revision := found.pop("revision"):
         found.update(revision_keys(revision))
@@ -6853,7 +6877,7 @@ def provider_with_subgroups(project: str) -> str | None:
 
 
 def subject_asked(arguments: Object, previous: Subject, settings: Settings) -> Subject:
-    """All that goes into an address later is checked here, once."""
+    """Returns the subject that wait_start names. All that goes into an address is checked here."""
     keys = {**arguments.get("selector", {}), **non_empty(provider=arguments.get("provider"))}
     if previous.project and keys.keys() <= {"sha", "provider"}:
         # A chain follows a pull request through pushes, so that sha is not inherited.
@@ -6882,8 +6906,8 @@ def conditions_asked(arguments: Json, subject: Subject, inherited: Strings) -> S
     hint = f"Give one of {', '.join(applying)}; or several, as any_of."
     if not conditions:
         raise invalid(f"condition is missing. {hint}")
-    for name in set(conditions).difference(applying):
-        raise invalid(f"{name} does not apply to a {type_of(subject)}. {hint}")
+    if misplaced := [name for name in conditions if name not in applying]:
+        raise invalid(f"{misplaced[0]} does not apply to a {type_of(subject)}. {hint}")
     return conditions
 
 
@@ -6910,8 +6934,11 @@ def new_wait(arguments: Object, previous: Wait | None, settings: Settings) -> Wa
     filters = dict(old.filters)
     if "events" in parts_for(old.conditions) - parts_for(conditions):
         filters.pop("since", None)  # It was for comments, and would now hold the checks back.
-    filters.update(arguments.get("filters", {}))  # An empty list clears what was inherited.
-    wait = blank._replace(subject=subject, conditions=conditions, filters=non_empty(**filters))
+    filters.update(arguments.get("filters", {}))
+    filters = {
+        name: value for name, value in filters.items() if value != []
+    }  # Which clears it.
+    wait = blank._replace(subject=subject, conditions=conditions, filters=filters)
     wait = wait._replace(outcome=Outcome(summary=awaiting(wait)))
     # What a chain knows of one subject says nothing of another.
     return continuing(old, wait) if identity(old.subject) == identity(subject) else wait
@@ -7084,7 +7111,11 @@ def tool_call(options: Any, tools: Tools) -> tuple[str, Json]:
         target = ""
     arguments = non_empty(
         condition=conditions,
-        filters=non_empty(**{name: getattr(options, name) for name in FILTERS}),
+        filters={
+            name: value
+            for name, value in vars(options).items()
+            if name in FILTERS and value is not None
+        },
         after=options.after,
         expires_in_secs=options.expires_in,
     )
@@ -7120,15 +7151,17 @@ def exit_status(command: str, result: Json) -> int:
 
 
 def has_gone_well(result: Json) -> bool:
-    """Three conditions hold when something has happened, whether that was good or bad."""
+    """Whether it is safe to go on. Three conditions hold when something has happened, good or bad."""
     matched = result.get("matched", ())
     if "needs_attention" in matched:
         is_ready = result.get("blockers") == [] and "event_count" not in result
         return is_ready or "merge_commit_sha" in result
     if "checks_completed" in matched and result["checks"]["state"] != "success":
         return False
-    runs = result["workflows"] if "workflow_completed" in matched else ()
-    return all(run["conclusion"] == "success" and "failed" not in run for run in runs)
+    if "workflow_completed" in matched:
+        runs = result["workflows"]
+        return all(run["conclusion"] == "success" and "failed" not in run for run in runs)
+    return True
 
 
 # -- What a person reads
@@ -7516,7 +7549,7 @@ def as_format_3(db: Any, row: Object, version: int) -> Object:
 
 
 def migrated_ledger(db: Any, wait: Object, version: int, memory: Object) -> Object:
-    """A chain had one ledger, which noted the step of the chain at which an event was delivered."""
+    """Returns a wait's ledger from its chain's, which noted the step at which an event was delivered."""
     seen, queued, delivered = {}, {}, []
     columns = (
         "told_at_step, data, at, body_digest" if version == 1 else "delivered_at_step, entry"
