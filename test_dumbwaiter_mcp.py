@@ -5947,8 +5947,28 @@ class ThinSpotsOnAnyHost:
         self.on_second_read(lambda: setattr(self.pull, "is_behind", False))
         self.wakes(self.pending(self.attend()), [])
 
+    def test_two_reads_that_disagree_on_the_condition_decide_nothing(self):
+        wait = self.start("pr_approved", "changes_requested")
+        self.pull.review("APPROVED")
+        self.on_second_read(lambda: self.pull.review("CHANGES_REQUESTED"))
+        self.pending(self.poll(wait))
+        self.assertEqual(self.poll(wait)["matched"], ["changes_requested"])
+
 
 class GitHubAttentionTest(AttentionOnAnyHost, ThinSpotsOnAnyHost, AttentionStory):
+    def test_it_is_not_ready_while_graphql_shows_it_closed(self):
+        self.arrange(asked=[], required=0)
+        answer = self.fake.views[0].graphql({"owner": "acme", "name": "widgets", "number": 42})
+        answer.body["data"]["repository"]["pullRequest"]["state"] = "CLOSED"
+        self.fake.fail("graphql", answer)
+        self.rests(self.attend())
+
+    def test_what_failed_on_the_last_test_merge_is_no_red_while_the_next_is_being_made(self):
+        self.arrange(asked=[], required=0)
+        self.pull.status("ci", "failure", sha=self.pull.test_merge)
+        self.pull.merge_state = "unknown"
+        self.assertEqual(self.stays(self.start("checks_succeeded"), 31)["checks"]["pending"], ["ci"])
+
     def test_it_is_not_ready_while_graphql_shows_another_head(self):
         self.arrange(asked=[], required=0)
         answer = self.fake.views[0].graphql({"owner": "acme", "name": "widgets", "number": 42})
@@ -6062,6 +6082,20 @@ class GitHubAttentionTest(AttentionOnAnyHost, ThinSpotsOnAnyHost, AttentionStory
 
 class GitLabAttentionTest(AttentionOnAnyHost, ThinSpotsOnAnyHost, AttentionStory):
     provider = "gitlab"
+
+    def test_it_sleeps_while_the_merge_is_being_made(self):
+        self.arrange(asked=[], required=0)
+        self.pull.state = "locked"
+        self.rests(self.attend())
+
+    def test_a_running_merge_train_is_no_stall(self):
+        self.pull.job("test", run=self.pull.run(merge_commit=sha_of("train"), ref="train"))
+        self.rests(self.start("merge_stalled"))
+
+    def test_an_approval_that_only_the_merge_status_asks_for_is_a_review(self):
+        self.arrange(asked=[], required=0)
+        self.pull.merge_state = "not_approved"
+        self.wakes(self.attend(), ["review"])
 
     def test_a_thread_is_open_while_any_of_its_notes_is(self):
         self.arrange(asked=[], required=0)
@@ -6331,6 +6365,95 @@ class ExcerptTest(unittest.TestCase):
     def test_a_token_is_hidden_though_a_colour_divides_it(self):
         found = self.excerpt(f"error: {self.TOKEN[:9]}\x1b[0m{self.TOKEN[9:]} was refused", redact=self.redact)
         self.assertEqual(found, "error: *** was refused")
+
+
+TOY_HOST = """
+class Toy(Provider):
+    token_variables = staticmethod(lambda hostname: ["TOY_TOKEN"])
+    keys_of_job = staticmethod(lambda env: None)
+    open_pulls = resolve = page_of = read_run = read_reviews = read_events = read_merging = read_login = None
+
+    def read_pull(self):
+        row = self.get(f"/changes/{self.subject.pr}")
+        pull = PullRequest("open", "topic", "trunk", False, 1, "fine", "mergeable", 1)
+        return Head(row.word("rev"), "", row, pull)
+
+    def read_tip(self, head):
+        return head.sha
+
+    def read_checks(self, head):
+        builds = head.record.any_rows("builds")
+        return CI(others=[Check(row.name(), row.name(), "passed" if row.flag("ok") else "failed") for row in builds])
+
+    def checks_elsewhere(self, ref="", sha=""):
+        return []
+
+"""
+TOY_ROW = """
+    "toy": Host(
+        Toy, "TOY_API_URL", "https://toy.test", {}, 1, False, "TOY_TOKEN", "any rights", "toy", "token", None,
+        mark="~", project_pattern=r"\\w+/\\w+", page_pattern=r"/(?P<repo>.+)/change/(?P<pr>\\d+)(?P<revision>)",
+    ),
+"""
+
+
+class MapTest(Story):
+    """The module's docstring says what a new host and a new condition take. These edit a copy of it just so."""
+
+    def edited(self, *insertions):
+        """The path of a copy, with each text put in after its place."""
+        with open(dw.__file__, encoding="utf-8") as file:
+            source = file.read()
+        for place, text in insertions:
+            self.assertEqual(source.count(place), 1, place)
+            source = source.replace(place, place + text)
+        path = os.path.join(self.folder, "edited.py")
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(source)
+        return path
+
+    def serve(self, program, **settings):
+        server = Process(self.fake.environment(self.db, **QUICK, **settings), program=program)
+        self.addCleanup(server.stop)
+        return server
+
+    def test_a_host_is_one_subclass_and_one_row(self):
+        program = self.edited(("# -- The hosts\n", TOY_HOST), ("\nHOSTS = {", TOY_ROW))
+        server = self.serve(program, TOY_API_URL=f"{self.fake.other_origin}/toy", TOY_TOKEN="a-toy-token")
+        change = {"rev": "abc123", "builds": [{"name": "wind", "ok": False}]}
+        self.fake.fail("^/toy/changes/7$", reply(200, change))
+        url = f"{self.fake.other_origin}/toy/acme/widgets/change/7"
+        red = server.call("wait_start", selector=url, condition="checks_succeeded", timeout_secs=PATIENCE)
+        self.expect(red, "failed", "checks_failed", "acme/widgets~7: wind failed")
+        change["builds"][0]["ok"] = True
+        self.expect(server.call("wait_start", **next_call(red)), "satisfied", says="green on abc123")
+        self.assertEqual({request.token for request in self.fake.requests}, {"a-toy-token"})
+
+    def test_a_condition_is_a_row_and_its_kind_a_row_and_a_fact(self):
+        program = self.edited(
+            ("\nCONDITIONS = {", '"pr_undrafted": Condition("the end of the draft", [], [Kind.UNDRAFTED]),'),
+            ('"Let the checks finish")\n', '    UNDRAFTED = Meaning("head", "Review it")\n'),
+            (
+                """subject's own record shows.\"\"\"\n    facts = []\n""",
+                "    if case.open_pull and not case.open_pull.draft:\n"
+                '        facts.append(case.fact(Kind.UNDRAFTED, "it is no draft"))\n',
+            ),
+        )
+        server, self.pull.draft = self.serve(program), True
+        self.assertIn("pr_undrafted: the end of the draft", json.dumps(server.ask("tools/list")))
+        wait = self.pending(server.call("wait_start", selector=self.selector, condition="pr_undrafted"))
+        self.pull.draft = False
+        result = self.expect(server.call("wait_await", wait_id=wait["wait_id"]), "satisfied", says="it is no draft")
+        self.assertRegex(result["next"], "^Review it, then call wait_start")
+        self.pending(server.call("wait_start", after=result["wait_id"]), "already reported")
+
+    def test_a_kind_with_no_advice_or_a_misspelt_one_fails_at_import(self):
+        for insertion, error in [
+            (('"Let the checks finish")\n', '    UNDRAFTED = Meaning("head")\n'), "TypeError.*advice"),
+            (("\nCONDITIONS = {", '"pr_shut": Condition("a close", [], [Kind.CLOSSED]),'), "AttributeError.*CLOSSED"),
+        ]:
+            done = subprocess.run([sys.executable, self.edited(insertion), "--version"], capture_output=True, text=True)
+            self.assertRegex(done.stderr, error)
 
 
 # ==== 9. Simulations: seeded histories whose truth is known ===========================================================
