@@ -167,7 +167,7 @@ Status = Literal["pending", "satisfied", "failed", "timeout", "cancelled"]
 
 
 class Outcome(NamedTuple):
-    """How a wait stands. Once the status is not pending, it never changes again."""
+    """How a wait stands. A final one never changes, except that an unread "ready" is taken back."""
 
     status: Status = "pending"
     summary: str = ""  # Without its full stop, since a result may add a clause.
@@ -179,6 +179,12 @@ class Outcome(NamedTuple):
     shown: Strings = []  # and of the logs and matrices that it shows.
     events: Sequence[QueuedEvent] = ()
     ended: float = 0
+
+    @property
+    def says_ready(self) -> bool:
+        """Whether it is final and invites a merge, which is a claim about its moment alone."""
+        is_ready = self.details.get("blockers") == [] or "pr_mergeable" in self.matched
+        return self.status == "satisfied" and is_ready
 
 
 class Memory(NamedTuple):
@@ -193,6 +199,11 @@ class Memory(NamedTuple):
     revision: str = ""  # What the checks are for: the head, the base, and if it is a draft.
     revised_at: float = 0
     timers: dict[str, float] = {}
+    objections: dict[str, str] = {}  # The commit that each standing change request is about.
+    bots_asked: dict[
+        str, float
+    ] = {}  # When each was first seen to have been asked for a review.
+    awaits_bot: bool = False
 
 
 class Ledger(NamedTuple):
@@ -678,11 +689,19 @@ class Answer(NamedTuple):
     result: Json
     is_error: bool = False
     wait: Wait | None = None  # The one that the result is about.
+    next: Next = Next()  # What the result's `next` says.
     is_task: bool = False  # The caller is to get a task for that wait, in place of the result.
 
     @property
     def is_final(self) -> bool:
         return self.wait is not None and not self.wait.pending
+
+    def with_receipt(self, stored: Wait) -> Wait:
+        """Notes that this result, or this page of it, has been written to a caller."""
+        if not self.wait or self.wait.outcome.ended != stored.outcome.ended:
+            return stored  # It has been taken back meanwhile.
+        ids = [event["id"] for event in self.result.get("events", ())]
+        return stored._replace(delivered=unique([*(stored.delivered or ()), *ids]))
 
 
 class Tools:
@@ -726,6 +745,7 @@ class Tools:
         """Blocks until one of the waits ends or needs a person, or until the call's time is up."""
         ids = ids_in(arguments)
         arguments["wait_id"] = ids[0]  # For an error to name.
+        self.take_back_unread(ids, before=call.began)
         announced = set()  # Progress is told once for each poll or change of a wait.
         # This is the backoff loop. At each turn it gives the waits as they are stored.
         for waits in self.engine.follow(ids, call, self.time_limit(arguments)):
@@ -755,11 +775,13 @@ class Tools:
 
     def wait_status(self, arguments: Object, call: Call) -> Answer:
         wait_id = ids_in(arguments)[0]
+        self.take_back_unread([wait_id], before=call.began)
         self.engine.refresh(wait_id, call, STATUS_SECS)
         return self.look_up(wait_id, arguments.get("offset", 0))
 
     def wait_cancel(self, arguments: Object, call: Call) -> Answer:
         wait_id = ids_in(arguments)[0]
+        self.take_back_unread([wait_id], before=call.began)
         self.engine.cancel(wait_id)
         return self.look_up(wait_id)
 
@@ -767,6 +789,14 @@ class Tools:
         ids = self.store.newest(arguments.get("status", ""))
         waits = self.store.load_all(ids[:50]).values()
         return Answer(list_result(waits, len(ids), self.settings))
+
+    def take_back_unread(self, ids: Strings, before: float) -> None:
+        """Makes a wait pending again if it said "ready" before a time, and nobody has read that."""
+        for wait in self.store.load_all(ids).values():
+            if is_unread_ready(wait) and not before <= wait.outcome.ended <= time.time():
+                with self.receipts:  # Its receipt may be just about to be stored.
+                    self.store.change(wait.id, reopened)
+                self.engine.paces[wait.id].start_afresh()
 
     def time_limit(self, arguments: Object) -> float:
         return float(min(arguments.get("timeout_secs", NEVER), self.settings.await_ttl))
@@ -780,12 +810,15 @@ class Tools:
         self, wait: Wait, ids: Sequence[str] = (), timed_out: bool = False, offset: int = 0
     ) -> Answer:
         """Returns a wait's result (section 15). `ids` are all the waits that the call watched."""
-        result = describe(wait, self.engine.paces[wait.id], self.settings, ids, timed_out)
+        pace = self.engine.paces[wait.id]
+        result, advice = describe(wait, pace, self.settings, ids, timed_out)
         fit_with_events(result, wait, offset)
-        return Answer(result, wait=wait)
+        return Answer(result, wait=wait, next=advice)
 
     def watch_as_task(self, wait: Wait, call: Call) -> Wait:
         """Polls a task's wait if that is due, and raises an alarm over an error that has lasted."""
+        # A poll that is slow may end between two requests of a client that keeps asking.
+        self.take_back_unread([wait.id], before=call.began - 2 * self.settings.poll_min)
         self.engine.refresh(wait.id, call, STATUS_SECS)
         pace = self.engine.paces[wait.id]
         since = wait.alarms[-1].at if wait.alarms else 0
@@ -806,27 +839,19 @@ class Tools:
         A result with no receipt comes again in the next wait of its chain. So if the write fails,
         or the process dies, the agent may hear something twice, but misses nothing.
         """
-        finals = [answer.result for answer in answers if answer.is_final]
+        finals = [answer for answer in answers if answer.is_final]
         with self.receipts if finals else nullcontext():
             yield
             if self.engine.closed.is_set():  # A client that has closed stdin may read no more.
                 return
-            for result in finals:
+            for answer in finals:
                 with suppress(Failure):
-                    self.store.change(
-                        result["wait_id"], functools.partial(with_receipt, result)
-                    )
+                    self.store.change(answer.result["wait_id"], answer.with_receipt)
 
 
 def with_alarm(wait: Wait, alarm: Alarm, number: int) -> Wait:
     """Completes a wait's task of this number, unless another process has just done so."""
     return wait._replace(alarms=[*wait.alarms, alarm]) if len(wait.alarms) == number else wait
-
-
-def with_receipt(result: Object, wait: Wait) -> Wait:
-    """Notes that a result, or one more page of it, has been written to a caller."""
-    ids = [event["id"] for event in result.get("events", ())]
-    return wait._replace(delivered=unique([*(wait.delivered or ()), *ids]))
 
 
 def ids_in(arguments: Object) -> Strings:
@@ -852,6 +877,7 @@ class Pace:
     """When this process polls a wait next, and how its last poll went. It is never stored."""
 
     is_first = False  # This process has just started the wait.
+    distrusts_cache = False  # The next poll is to ask the host for everything.
     polled = 0.0  # When the last poll ended.
     due = 0.0
     interval = 0.0  # The backoff.
@@ -872,6 +898,10 @@ class Pace:
             self.failing_since = self.polled
         self.failure = failure
         self.is_first = False
+
+    def start_afresh(self) -> None:
+        self.due = 0
+        self.distrusts_cache = True
 
     def needs_person(self, since: float) -> bool:
         """Whether polls keep failing in a way that no retry will mend.
@@ -932,6 +962,8 @@ class Engine:
         if pace.live and verdict.live - pace.live:
             delay = 0  # As when a job has ended, and only its run can say if that was the last.
         pace.live = verdict.live
+        # The cache may hold the cause of a failure. But running checks are polled too often for that.
+        pace.distrusts_cache = verdict.failure is not None and not verdict.live
         pace.due = pace.polled + delay
 
     # -- One poll
@@ -979,8 +1011,7 @@ class Engine:
         account = self.settings.accounts[wait.subject.provider]
         try:
             client = Client(account, self.settings, self.store, pace)
-            # After a failure, what the cache holds may be the cause.
-            if pace.failure or wait.life_left() <= 0:
+            if pace.distrusts_cache or wait.life_left() <= 0:
                 client.distrust_cache()
             verdict = self.poll(wait, pace, client)
             pace.slowed = client.budget.pay(pace.is_first, in_background)
@@ -1294,7 +1325,8 @@ Part = Literal[
     "reviews",
     "events",
     "reactions",  # Read with the events.
-    "merging",  # Auto-merge, the merge queue and threads.
+    "eyes",  # Just the reactions by which a review bot may say that it is at work.
+    "merging",  # Auto-merge, the merge queue, threads, and what the base is.
     "me",  # The token's user.
 ]
 State = Literal[
@@ -1310,6 +1342,8 @@ UNFINISHED: Sequence[State] = "running", "blocked"
 Trigger = Literal[
     "push",
     "pull request",
+    "review",  # Of a pull request.
+    "target",  # A pull request, for a workflow of its base that need not look at its code.
     "release",
     "merge queue",
     "scan",
@@ -1318,6 +1352,7 @@ Trigger = Literal[
     "no test",  # A schedule, a comment, a button.
     "unknown",
 ]
+BY_PULL_REQUEST: Sequence[Trigger] = "pull request", "review", "target"
 Role = Literal["test", "side", "foreign"]  # What a run is to a subject (section 10).
 Mergeability = Literal["mergeable", "unstable", "conflict", "behind", "blocked", "computing"]
 Opinion = Literal["approved", "changes_requested", "dismissed", "requested"]
@@ -1371,6 +1406,7 @@ class Run(NamedTuple):
     jobs: Checks = []
     role: Role = "test"
     note: str = ""  # What could not be seen of it.
+    reviewer: str | None = None  # The bot whose review this run is making.
     is_outside: bool = False  # It only gathers the statuses of outside services.
     ran_despite_conflict: bool = True  # A merge conflict would have stopped it, or cannot.
 
@@ -1421,6 +1457,8 @@ class PullRequest(NamedTuple):
     merge_state: str  # The host's own word.
     mergeability: Mergeability
     created: float
+    author: str = ""
+    merge_command: str = ""  # It merges this head and no other.
     merge_commit: str = ""  # Once it is merged.
 
 
@@ -1442,6 +1480,13 @@ class Ejection(NamedTuple):
     checks: Checks  # Of that commit.
 
 
+class Parent(NamedTuple):
+    """The one pull request whose branch is this one's base."""
+
+    number: int
+    is_merged: bool
+
+
 class Merging(NamedTuple):
     """How a pull request stands on its way to being merged."""
 
@@ -1451,6 +1496,10 @@ class Merging(NamedTuple):
     threads: Sequence[Thread] = ()
     must_resolve: bool | None = False  # Whether open threads stop the merge. None if hidden.
     ejection: Ejection | None = None
+    is_changing: bool = False  # The host's APIs disagree, so none of this may be of the head.
+    unnamed_requests: int = 0  # Bots that have been asked for a review, and are in no Stance.
+    base_changed_at: float | None = None  # On a host where that starts no CI.
+    parent: Parent | None = None
 
 
 class Event(NamedTuple):
@@ -1461,6 +1510,8 @@ class Event(NamedTuple):
     body: str
     data: Json  # What a result shows of it, less the body.
     edited_at: float = 0
+    touched_at: float = 0  # Its text has not changed since.
+    may_have_eyes: bool = False
     reaction_mark: str = ""  # Changes whenever the reactions to it do.
     reactions: Events | None = None  # None unless they were asked for.
 
@@ -1477,6 +1528,7 @@ class Stance(NamedTuple):
     state: Opinion  # It is `requested` until they answer.
     commit: str = ""
     events: Events = []  # The review and its inline comments, where the host has such.
+    at: float = 0  # When it was taken, where the host says.
     is_stranger: bool = False  # The host shows no sign that they belong to the project.
 
 
@@ -1508,8 +1560,9 @@ class Snapshot(NamedTuple):
     checks: CI | None = None
     reviews: Stances | None = None
     events: Events | None = None
+    eyes: Events | None = None
     merging: Merging | None = None
-    me: str | None = None
+    me: str | None = None  # Empty if the token is an app's, or there is none.
     failures: dict[Part, Failure] = {}
     explanations: dict[
         str, Explanation
@@ -1527,6 +1580,8 @@ class Needs(NamedTuple):
     ] = {}  # Each event's text and reactions, as last seen.
     is_baseline: bool = False  # All that is said so far is no news.
     ref_must_exist: bool = False
+    me_must_exist: bool = False
+    awaits_bot: bool = False
 
     def is_known(self, event: Event) -> bool:
         """Whether an event needs no further request, as for its reactions."""
@@ -1620,25 +1675,46 @@ class Kind(Enum):
     RUNS_BLOCKED = Meaning("runs", UNBLOCK_IT, word="checks_blocked")
     NO_CHECKS = Meaning("checks", START_IT)
     NO_RUNS = Meaning("runs", START_IT, word="no_checks")
+    ASK_AGAIN = Meaning(
+        "reviews",
+        "If what you have pushed answers the change request, ask its reviewer to review again",
+        word="changes_requested",
+    )
     CHANGES_REQUESTED = Meaning(
         "reviews", "Make the requested changes, push, ask for review", lasts="while true"
     )
     THREADS = Meaning("merging", "Answer and resolve the open threads")
     DRAFT = Meaning("head", "Finish the draft, and mark it as ready for review")
+    PARENT_LANDED = Meaning(
+        "merging",
+        "Its base is the branch of a pull request that has landed: change the base to where that"
+        " went, rebase and push",
+        word="stacked",
+    )
+    STACKED = Meaning(
+        "merging", "Do not merge it into its base: land the pull request below it first"
+    )
+    RETARGETED = Meaning(
+        "merging",
+        "The base was changed, and that starts no checks: update the branch with it and push",
+        word="behind",
+    )
     BEHIND = Meaning("head", "Update the branch with its base and push")
     REVIEW = Meaning("reviews", "Ask someone to review it")
     AUTO_MERGE_OFF = Meaning("merging", "Turn auto-merge on, or merge it, if that is your job")
     HEAD_MISMATCH = Meaning(
         "tip", "Find out why head_sha is not your commit, and mend that", lasts="not at all"
     )
-    MERGEABLE = Meaning("tip", "Merge head_sha, or set it to merge, if that is your job")
+    MERGEABLE = Meaning(
+        "tip", "Merge head_sha by the project's method, or set it to merge, if that is your job"
+    )
     OTHER = Meaning("head", "See at url what merge_state means, clear it or tell the user")
+    # The ledger remembers these two. The second are the events that ask something of the author.
+    EVENTS = Meaning("events", "Go on", link=" with", lasts="not at all")
+    COMMENTS = Meaning("events", "Go on", link=" with", lasts="not at all")
     # These two come with a gate, whose advice goes first.
     TURN = Meaning("merging", "See to the blockers")  # Nobody but the author has the move.
     STALLED = Meaning("merging", "See to merge_stall")
-    # The ledger remembers these two. The second are the events that ask something of the author.
-    EVENTS = Meaning("events", "Answer or act on each", lasts="not at all")
-    COMMENTS = Meaning("events", "Answer or act on each", lasts="not at all")
     GREEN = Meaning(
         "checks",
         "Go on with your work, as CI passed",
@@ -1690,19 +1766,22 @@ class Condition(NamedTuple):
         Kind
     ] = ()  # Or the agent would sleep through what makes its wait hopeless.
     subjects: Sequence[SubjectType] = ["pull request"]
+    needs_all_parts: bool = True  # Else it is judged from whichever could be read.
 
 
 ON_CHECKS: Sequence[Part] = "tip", "checks"
 CONDITIONS = {
     "needs_attention": Condition(
         "something for the author to do",
-        [*ON_CHECKS, "reviews", "events", "merging"],
+        [*ON_CHECKS, "reviews", "events", "eyes", "merging"],
+        needs_all_parts=False,
         satisfied_by=[
             *ENDINGS,
             Kind.RED,
             Kind.RED_FINISHED,
-            Kind.CHECKS_BLOCKED,
+            *NO_VERDICT,
             Kind.CONFLICT,
+            Kind.PARENT_LANDED,
             Kind.CHANGES_REQUESTED,
             Kind.COMMENTS,
             Kind.EJECTED,
@@ -1759,9 +1838,13 @@ def parts_for(conditions: Iterable[str], filters: Json = None) -> set[Part]:
     parts: set[Part] = {"head"}
     for name in conditions:
         parts.update(CONDITIONS[name].parts)
-    if parts & {"events", "reviews"} and '"@me"' in dump(filters).lower():
+    if "events" in parts or ("reviews" in parts and names_me(filters)):
         parts.add("me")
     return parts
+
+
+def names_me(filters: Json) -> bool:
+    return '"@me"' in dump(filters).lower()
 
 
 def since_for_checks(wait: Wait) -> float:
@@ -1901,6 +1984,7 @@ class Standing(NamedTuple):
     runs: RunsState | None
     talk: TalkState | None
     reviews: ReviewsState | None
+    bots: BotsState | None
     merge: MergeState | None
     facts: Facts  # Of them all, and of the subject itself.
     running: Checks  # Likewise.
@@ -1942,11 +2026,11 @@ def judge(wait: Wait, snapshot: Snapshot, settings: Settings) -> Verdict:
 
 def case_of(wait: Wait, snapshot: Snapshot, settings: Settings) -> Case:
     wait = advanced(wait, snapshot)
-    conditions = [
-        name
-        for name in wait.conditions
-        if parts_for([name], wait.filters).isdisjoint(snapshot.failures)
-    ]
+    conditions = []
+    for name in wait.conditions:
+        needed = parts_for([name] if CONDITIONS[name].needs_all_parts else [], wait.filters)
+        if needed.isdisjoint(snapshot.failures):
+            conditions.append(name)
     reported = set(wait.memory.reported)
     return Case(wait, snapshot, settings, conditions, reported, Timers(wait, snapshot))
 
@@ -1998,30 +2082,44 @@ def outlasts_revision(key: str, head: str) -> bool:
 def standing_of(case: Case) -> Standing:
     """Runs the stages whose parts were read."""
     snapshot = case.snapshot
-    parts = parts_for(case.conditions)
+    parts = parts_for(case.conditions) - snapshot.failures.keys()
+    if "me" in snapshot.failures:  # Whose words count is not known.
+        parts -= {"events", "reviews"}
     mismatch = head_mismatch(case) if "tip" in parts else None
-    if mismatch:  # Nothing about the commit is judged.
+    if mismatch or "tip" not in parts:  # The head may be the wrong one, so it is not judged.
         parts -= {"tip", "checks", "runs", "merging"}
 
     ci = snapshot.checks
     checks = checks_state(case, ci) if ci and "checks" in parts else None
     runs = runs_state(case, ci) if ci and "runs" in parts else None
-    of_checks = checks_gates(checks, mismatch)
-    talk = talk_state(case, of_checks) if "events" in parts else None
+    are_checks_pending = is_closed(checks_gates(checks, mismatch), Kind.CHECKS_PENDING)
+    talk = talk_state(case, are_checks_pending) if "events" in parts else None
     ledger = talk.ledger if talk else case.wait.ledger
     reviews = reviews_state(case, ledger) if "reviews" in parts else None
-    merge = merge_state(case, case.open_pull, parts, of_checks) if case.open_pull else None
+    bots = (
+        bots_state(case)
+        if parts >= {"checks", "reviews", "events", "eyes", "merging"}
+        else None
+    )
+    merge = None
+    if case.open_pull:
+        gates = gates_of(case, case.open_pull, mismatch, checks, talk, reviews, bots)
+        merge = merge_state(case, case.open_pull, parts, gates)
 
     facts = subject_facts(case) + present([mismatch])
-    for state in present([checks, runs, talk, reviews, merge]):
-        facts += state.facts
-    running = [check for state in present([checks, runs]) for check in state.running]
+    for state in checks, runs, talk, reviews, merge:
+        facts += state.facts if state else []
+    running = (checks.running if checks else []) + (runs.running if runs else [])
     unjudged = set(get_args(Part)) - parts
+    if snapshot.failures:  # Whose turn it is depends on every part.
+        unjudged.add("merging")
     if case.open_pull and case.open_pull.mergeability == "computing":
-        # The host forgets mergeability whenever the base moves. While it works that out again,
-        # nothing about the merge is false, and a stall keeps the time that it has stood.
-        unjudged |= {"tip", "merging"}
-    return Standing(mismatch, checks, runs, talk, reviews, merge, facts, running, unjudged)
+        # The host forgets mergeability whenever the base moves, and may hide a change request with
+        # it. Meanwhile nothing about the merge is false, and a stall keeps the time that it has stood.
+        unjudged |= {"tip", "merging", "reviews"}
+    return Standing(
+        mismatch, checks, runs, talk, reviews, bots, merge, facts, running, unjudged
+    )
 
 
 def subject_facts(case: Case) -> Facts:
@@ -2120,6 +2218,12 @@ def remembered(case: Case, standing: Standing) -> Memory:
             key in found or meaning.lasts == "for the head" or meaning.part in standing.unjudged
         )
 
+    if standing.reviews:
+        memory = memory._replace(objections=standing.reviews.objected_to)
+    if standing.bots:
+        memory = memory._replace(
+            bots_asked=standing.bots.asked, awaits_bot=bool(standing.bots.at_work)
+        )
     timers = case.timers.going
     if standing.unjudged & parts_for(case.wait.conditions):  # Their timers go on too.
         timers = {**memory.timers, **timers}
@@ -2131,14 +2235,14 @@ def remembered(case: Case, standing: Standing) -> Memory:
 # -- The two ends of a wait's life
 
 
-def continuing(previous: Wait, wait: Wait) -> Wait:
+def continuing(previous: Wait, wait: Wait, afresh: bool) -> Wait:
     """Returns a new wait with what its chain knows. Timers start afresh: nobody was watching."""
     # A result that nobody read has told nobody anything.
     told = Outcome() if previous.delivered is None else previous.outcome
     memory = previous.memory
     reported = {*memory.reported, *told.facts}
     # An answer to another question is no reason to stay asleep.
-    if question(wait) != question(previous):
+    if afresh or question(wait) != question(previous):
         reported = {key for key in reported if kind_in(key) is Kind.RED}
     memory = memory._replace(
         reported=sorted(reported),
@@ -2163,6 +2267,19 @@ def continuing(previous: Wait, wait: Wait) -> Wait:
 def question(wait: Wait) -> Json:
     """Returns something that is equal for waits that ask the same thing."""
     return set(wait.conditions), since_for_checks(wait), *map(wait.filters.get, CHECK_FILTERS)
+
+
+def is_unread_ready(wait: Wait) -> bool:
+    return wait.outcome.says_ready and wait.delivered is None
+
+
+def reopened(wait: Wait) -> Wait:
+    """Returns a wait as pending again, unless its "ready" has been read."""
+    return (
+        wait._replace(outcome=Outcome(summary=awaiting(wait)))
+        if is_unread_ready(wait)
+        else wait
+    )
 
 
 def cut_short(wait: Wait, status: Status, how: str, step: Step, reason: str = "") -> Wait:
@@ -2270,9 +2387,9 @@ def is_going(run: Run) -> bool:
 # -- Whose is it?
 
 TRIGGERS_THAT_TEST: dict[SubjectType, list[Trigger]] = {
-    "pull request": ["push", "pull request"],
-    "branch or tag": ["push", "pull request", "release"],
-    "commit": ["push", "pull request", "release", "merge queue"],
+    "pull request": ["push", *BY_PULL_REQUEST],
+    "branch or tag": ["push", *BY_PULL_REQUEST, "release"],
+    "commit": ["push", *BY_PULL_REQUEST, "release", "merge queue"],
 }
 FOLLOW_UP_SECS = 5 * MINUTE
 
@@ -2285,7 +2402,7 @@ def is_anothers(run: Run, subject: Subject, pull: PullRequest | None) -> bool:
         return re.sub("^(heads|tags)/", "", subject.ref) not in ("", run.branch)
     if run.trigger == "push":  # The host itself counts a push of the commit to any branch.
         return False
-    is_of_earlier_pull = run.trigger == "pull request" and run.created < pull.created
+    is_of_earlier_pull = run.trigger in BY_PULL_REQUEST and run.created < pull.created
     return is_of_earlier_pull or run.branch != pull.branch
 
 
@@ -2879,8 +2996,8 @@ def in_telling_order(case: Case, failed: Checks) -> Checks:
 # ==== 12. Facts about talk: reviews, and which events are new =====================================
 # Clocks cannot say whether a comment is new: ours may be minutes off, the host's has whole seconds,
 # and a drafted comment keeps the time of its draft. So a chain notes each event that it sees in its
-# Ledger, and new means not seen before. A new event is queued, whatever the filters say, since the
-# next wait may have others. It leaves the queue only with the receipt of a result that holds it.
+# Ledger, and new means not seen before. A new event or an edit is queued whatever the filters say,
+# as the next wait may have others. It leaves the queue only with the receipt of a result that holds it.
 #
 # Timestamps are used only where there is nothing else:
 #
@@ -2900,22 +3017,23 @@ class TalkState(NamedTuple):
     """How the discussion stands."""
 
     ledger: Ledger  # With what this read has seen.
-    events: Queue  # Those that this wait is to deliver.
+    events: Queue  # Those that go into the result, if the wait ends now.
     filtered_count: int
     facts: Facts
 
 
-def talk_state(case: Case, of_checks: Gates) -> TalkState:
+def talk_state(case: Case, are_checks_pending: bool) -> TalkState:
     ledger = noted(case)
-    since = since_of(case.wait)
-    queued = {key: event for key, event in ledger.queued.items() if not_before(event.at, since)}
+    queued = {key: event for key, event in ledger.queued.items() if is_due(case, event)}
     by_kind = {}
     if case.awaits(Kind.EVENTS):
         by_kind[Kind.EVENTS] = queued
     if case.awaits(Kind.COMMENTS):
-        by_kind[Kind.COMMENTS] = to_do_list(
-            case, queued, is_closed(of_checks, Kind.CHECKS_PENDING)
-        )
+        by_kind[Kind.COMMENTS] = to_do_list(case, queued, are_checks_pending)
+    # An old change request that is back with its reviewer is worth reading, but not waking for.
+    answered = {
+        each.id for each in stances(case, "changes_requested") if is_asked_again(case, each)
+    }
 
     events = {}
     hidden = set()
@@ -2924,10 +3042,20 @@ def talk_state(case: Case, of_checks: Gates) -> TalkState:
         shown = {key: event for key, event in queue.items() if is_heard(case, event.data)}
         events.update(shown)
         hidden |= queue.keys() - shown.keys()
-        if shown:
-            authors = sorted(event.data["author"] for event in shown.values())
+        if news := [
+            each for key, each in shown.items() if key in queued or key not in answered
+        ]:
+            authors = sorted(event.data["author"] for event in news)
             facts.append(case.fact(kind, f"there is news from {some_of(authors)}"))
     return TalkState(ledger, events, len(hidden), facts)
+
+
+def is_due(case: Case, event: QueuedEvent) -> bool:
+    """Whether a queued event passes `since`, and if it is an edit, whether those are wanted."""
+    wants_edit = case.wait.filters.get("include_edits") or is_bot_talk(case, event.data)
+    return not_before(event.at, since_of(case.wait)) and (
+        wants_edit or "edited" not in event.data
+    )
 
 
 # -- The ledger
@@ -2941,6 +3069,8 @@ def needs_of(wait: Wait, is_first: bool = False) -> Needs:
         known={key: (text, marks.get(key)) for key, text in (wait.ledger.seen or {}).items()},
         is_baseline=is_first and starts_from_now(wait),
         ref_must_exist=is_first,
+        me_must_exist=names_me(wait.filters),
+        awaits_bot=wait.memory.awaits_bot,
     )
 
 
@@ -2965,19 +3095,20 @@ def noted(case: Case) -> Ledger:
     seen = dict(old.seen or {})
     marks = dict(old.reaction_marks)
     queued = dict(old.queued)
-    known = {*old.delivered, *old.queued}
+    undelivered = {key for key, event in queued.items() if "edited" not in event.data}
+    known = undelivered.union(old.delivered)
     for event in others_events(case):
         key = event.id
         seen[key] = digest(visible(event.body))
         if event.reactions is not None:
             marks[key] = event.reaction_mark
-        if key not in known and is_new_event(case.wait, event):
+        is_edit = was_edited(case.wait, event)
+        # One that is yet to be delivered comes once, in its latest text.
+        if (key not in known and is_new_event(case.wait, event)) or (
+            is_edit and key in undelivered
+        ):
             queued[key] = as_queued(case, event)
-        elif not was_edited(case.wait, event):
-            continue
-        elif key in queued and "edited" not in queued[key].data:
-            queued[key] = as_queued(case, event)  # It comes once, in its latest text.
-        elif case.wait.filters.get("include_edits") or is_bot_talk(case, event.data):
+        elif is_edit:
             queued[key] = as_queued(
                 case, event._replace(at=case.snapshot.host_time), edited=True
             )
@@ -3000,9 +3131,13 @@ def was_edited(wait: Wait, event: Event) -> bool:
     return not_before(event.edited_at, since_of(wait) or wait.memory.host_began)
 
 
+# Fenced code, inline code, and a comment that is never closed. All of those show.
+SHOWN_AS_TYPED = r"```.*?(?:```|\Z)|~~~.*?(?:~~~|\Z)|`[^`\n]*`|<!--(?!.*?-->).*"
+
+
 def visible(body: str) -> str:
     """Returns a text without its hidden HTML comments, in which bots keep their state."""
-    return re.sub(r"(?s)(?<!`)<!--.*?(-->|\Z)", "", body)
+    return re.sub(f"(?s)({SHOWN_AS_TYPED})|<!--.*?-->", r"\1", body)
 
 
 def as_queued(case: Case, event: Event, **more: Json) -> QueuedEvent:
@@ -3031,10 +3166,25 @@ def marker_of(wait: Wait) -> str:
     return f"<!-- {wait.memory.chain} -->"
 
 
+# At the end of a comment, and not in a quote. Some clients show it to the model XML-escaped.
+MARKER = r"(?m)^(?!>).*(?:<|&lt;)!-- (w_\w+) --(?:>|&gt;)\s*\Z"
+
+
+def chain_that_wrote(case: Case, event: Event) -> str | None:
+    """Returns the chain whose marker a comment ends with, if an agent can have written it."""
+    found = re.search(MARKER, event.body)
+    if not found or not case.snapshot.pull:
+        return None
+    author = event.data["author"]
+    me = case.snapshot.me
+    is_me = author == me if me else event.data["bot"]  # An app's token cannot ask who it is.
+    return found[1] if is_me or author == case.snapshot.pull.author else None
+
+
 def others_events(case: Case) -> Iterator[Event]:
-    """Yields every event and its reactions, less the agent's own comments. A quote is not one."""
+    """Yields every event and its reactions, less the comments of this chain's agent."""
     for event in case.snapshot.events or ():
-        if not re.search(rf"(?m)^(?!>).*{marker_of(case.wait)}\s*\Z", event.body):
+        if chain_that_wrote(case, event) != case.wait.memory.chain:
             yield event
         yield from event.reactions or ()
 
@@ -3076,11 +3226,14 @@ def is_bot_talk(case: Case, data: Object) -> bool:
 
 
 def to_do_list(case: Case, queued: Queue, are_checks_pending: bool) -> Queue:
-    """Returns the events that ask something of the author: new words, and old ones still open."""
-    entries = {event.id: as_queued(case, event) for event in open_events(case)}
+    """Returns the events that ask something of the author: new words, and old ones that still do."""
+    threads = threads_by_comment(case)
+    old = [*still_open(case, threads), *said_before(case, threads)] if case.open_pull else []
+    delivered = set(case.wait.ledger.delivered)
+    entries = {event.id: as_queued(case, event) for event in old if event.id not in delivered}
     to_do = {}
     for key, event in {**entries, **queued}.items():
-        if thread := thread_of(case, event.data):
+        if thread := thread_of(event.data, threads):
             place = non_empty(thread=thread.id, outdated=thread.is_outdated)
             event = event._replace(data={**event.data, **place})
         elif is_bot_talk(case, event.data) and case.open_pull and are_checks_pending:
@@ -3090,25 +3243,47 @@ def to_do_list(case: Case, queued: Queue, are_checks_pending: bool) -> Queue:
     return to_do
 
 
-def thread_of(case: Case, data: Object) -> Thread | None:
+def threads_by_comment(case: Case) -> dict[int, Thread]:
+    threads = case.snapshot.merging.threads if case.snapshot.merging else ()
+    return {number: thread for thread in threads for number in thread.comments}
+
+
+def thread_of(data: Object, threads: dict[int, Thread]) -> Thread | None:
     """Returns the thread that a comment began, or is a reply in."""
-    merging = case.snapshot.merging
-    if not merging or not data["kind"].endswith("comment"):
+    if not data["kind"].endswith("comment"):
         return None
-    numbers = {number_of(data["id"]), number_of(data.get("in_reply_to", ""))}
-    return next((each for each in merging.threads if numbers.intersection(each.comments)), None)
+    return threads.get(number_of(data.get("in_reply_to") or data["id"]))
 
 
-def open_events(case: Case) -> Iterator[Event]:
-    """Yields what is still to be dealt with, however old: open threads and change requests."""
-    if not case.open_pull:
-        return
-    objections = [stance.id for stance in stances(case, "changes_requested")]
+def still_open(case: Case, threads: dict[int, Thread]) -> Iterator[Event]:
+    """Yields the comments of open threads, and the change requests that stand."""
+    objections = {stance.id for stance in stances(case, "changes_requested")}
     for event in others_events(case):
-        thread = thread_of(case, event.data)
-        is_open = event.id in objections or (thread and not thread.is_resolved)
-        if is_open and event.id not in case.wait.ledger.delivered:
+        thread = thread_of(event.data, threads)
+        if event.id in objections or (thread and not thread.is_resolved):
             yield event
+
+
+def said_before(case: Case, threads: dict[int, Thread]) -> Events:
+    """Returns what was said outside threads, however long ago, unless it has been overtaken.
+
+    A person's approval overtakes their earlier words, and a bot's comment or review its last one.
+    """
+    approved_at = {stance.author: stance.at for stance in stances(case, "approved")}
+    by_people = []
+    by_bots = {}
+    for event in sorted(case.snapshot.events or (), key=lambda event: event.at):
+        kind = event.data["kind"]
+        author = event.data["author"]
+        is_outside = kind in ("comment", "review") and not thread_of(event.data, threads)
+        if not is_outside or not event.body or chain_that_wrote(case, event):
+            continue
+        if event.data["bot"]:
+            by_bots[author, kind] = event
+        elif event.at >= approved_at.get(author, 0):
+            by_people.append(event)
+    since = since_of(case.wait)
+    return [event for event in [*by_people, *by_bots.values()] if not_before(event.at, since)]
 
 
 # -- Reviews
@@ -3121,6 +3296,7 @@ class ReviewsState(NamedTuple):
 
     approvals: Stances
     objections: Stances
+    objected_to: dict[str, str]  # As in Memory.objections.
     events: Queue  # A review that decides a wait goes into its result.
     facts: Facts
 
@@ -3155,6 +3331,7 @@ def reviews_state(case: Case, ledger: Ledger) -> ReviewsState:
     ]
     objections = heard(case, "changes_requested")
     objected = f"changes requested by {authors(objections)}"
+    delivered = set(ledger.delivered)
     events: Queue = {}
     facts = []
     for kind, condition, says, group in [
@@ -3164,11 +3341,12 @@ def reviews_state(case: Case, ledger: Ledger) -> ReviewsState:
         for stance in group:
             fact = case.fact(kind, says, stance.id)
             texts = stance.events if condition in case.conditions else []
+            texts = [event for event in texts if event.id not in delivered]
             # If some are still queued, they were on a page of the result that nobody read.
             if fact.wakes or any(event.id in ledger.queued for event in texts):
-                fact = fact._replace(wakes=True)
-                undelivered = [event for event in texts if event.id not in ledger.delivered]
-                events.update((event.id, as_queued(case, event)) for event in undelivered)
+                is_theirs = condition not in case.conditions and is_asked_again(case, stance)
+                fact = fact._replace(wakes=not is_theirs)
+                events.update((event.id, as_queued(case, event)) for event in texts)
             facts.append(fact)
     if any(stance.author and not stance.events for stance in objections):
         # A host that has no text for a change request may drop its name too, when the reviewer is
@@ -3176,7 +3354,18 @@ def reviews_state(case: Case, ledger: Ledger) -> ReviewsState:
         facts.append(
             case.fact(Kind.CHANGES_REQUESTED, objected, NAMELESS)._replace(wakes=False)
         )
-    return ReviewsState(approvals, objections, events, facts)
+    # Where the host does not say which commit it is about, that is the head when it was first seen.
+    objected_to = {
+        stance.id: stance.commit or case.wait.memory.objections.get(stance.id, head)
+        for stance in stances(case, "changes_requested")
+    }
+    return ReviewsState(approvals, objections, objected_to, events, facts)
+
+
+def is_asked_again(case: Case, stance: Stance) -> bool:
+    """Whether a review's author has been asked for another. A nameless one may be anybody's."""
+    asked = logins(stances(case, "requested"))
+    return stance.author in asked if stance.author else bool(asked)
 
 
 def approval_clause(case: Case, approvals: Stances) -> str:
@@ -3194,9 +3383,96 @@ def approval_clause(case: Case, approvals: Stances) -> str:
     return ", ".join(clauses)
 
 
+# -- Review bots. One that is at work is a reviewer who has not answered, but no host says so in one
+# place. There are three signs: a request for its review, a run of its own, and its "eyes".
+
+BOT_PATIENCE = 30 * MINUTE  # No sign holds for longer.
+UNNAMED_BOT = "a review app"
+
+
+class Sign(NamedTuple):
+    bot: str
+    since: float  # By the host's clock.
+
+
+class BotsState(NamedTuple):
+    """How the review bots stand, less those that the filters hide."""
+
+    at_work: Strings
+    silent: Strings  # They never answered.
+    asked: dict[str, float]  # As in Memory.bots_asked.
+
+
+def bots_state(case: Case) -> BotsState:
+    snapshot = case.snapshot
+    running = list(review_runs(case))
+    bots = [stance.author for stance in stances(case, "requested") if stance.bot]
+    if snapshot.merging and snapshot.merging.unnamed_requests > len(running):
+        bots.append(UNNAMED_BOT)
+    asked = {bot: case.wait.memory.bots_asked.get(bot, snapshot.host_time) for bot in bots}
+
+    at_work: Strings = []
+    silent: Strings = []
+    for bot, since in [*running, *standing_eyes(case), *asked.items()]:
+        # One that has no name may be on any list.
+        may_count = bot == UNNAMED_BOT and case.wait.filters.get("include_bots", True)
+        if may_count or passes_author_filters(case, bot, bot=True):
+            is_in_time = case.timers.left_after(since, BOT_PATIENCE) > 0
+            (at_work if is_in_time else silent).append(bot)
+    return BotsState(unique(at_work), unique(silent), asked)
+
+
+def said_by(case: Case, bot: str) -> Events:
+    events = case.snapshot.events or ()
+    return [each for each in events if plain_login(each.data["author"]) == plain_login(bot)]
+
+
+def has_reviewed(case: Case, sign: Sign) -> bool:
+    said = said_by(case, sign.bot)
+    return any(
+        each.data["kind"].startswith("review") and each.at >= sign.since for each in said
+    )
+
+
+def review_runs(case: Case) -> Iterator[Sign]:
+    """Yields the bots whose runs have given no review yet. One can show just after its run ends."""
+    runs = case.snapshot.checks.runs if case.snapshot.checks else []
+    for run in runs:
+        if not run.reviewer:
+            continue
+        sign = Sign(run.reviewer, run.check.began)
+        is_over = run.check.state != "running"
+        if is_over and case.timers.left_after(run.check.ended, case.settings.settle) <= 0:
+            continue
+        if not has_reviewed(case, sign):
+            yield sign
+
+
+def standing_eyes(case: Case) -> Iterator[Sign]:
+    """Yields the bots that have reacted with eyes, and not answered since. Many leave them on."""
+    reactions = [each for each in case.snapshot.eyes or () if each.data["bot"]]
+    reactions.sort(key=lambda each: (each.at, number_of(each.id)))
+    for bot, last in {each.data["author"]: each for each in reactions}.items():
+        sign = Sign(bot, last.at)
+        if last.data.get("content") != "eyes" or has_reviewed(case, sign):
+            continue
+        # A comment that is still changing only shows its progress.
+        changes = [
+            each.touched_at for each in said_by(case, bot) if each.touched_at >= sign.since
+        ]
+        if not changes or case.timers.left_after(max(changes), case.settings.grace) > 0:
+            yield sign
+
+
 # ==== 13. Facts about the merge: the gates, and whose move it is ==================================
-# One list of gates serves every condition that is about merging. A gate is met, or it is closed and
-# somebody has the move, or its part was not read. A result's `blockers` are the closed ones.
+# "Ready" is a claim that every gate has been seen to be met, and not what is left when nothing is
+# known to be in the way. So a gate is met, or closed with somebody to move, or unknown because its
+# part could not be read. The one list of gates serves every condition that is about merging:
+#
+#     `blockers`       the closed gates. There are none only if every gate is met.
+#     whose turn       the author's, if no gate is another's move
+#     pr_mergeable     the gates of the checks and of the host are met
+#     merge_stalled    a gate that the host itself enforces is closed
 
 Move = Literal["another's", "the author's"]
 
@@ -3204,6 +3480,7 @@ Move = Literal["another's", "the author's"]
 class Gate(NamedTuple):
     kind: Kind  # Which has the blocker's name, and its advice.
     state: Literal["met", "unknown", Move]
+    says: str = ""  # A clause for the summary.
 
 
 Gates = List[Gate]
@@ -3226,6 +3503,36 @@ def is_closed(gates: Gates, kind: Kind) -> bool:
     return kind in closed(gates)
 
 
+def gates_of(
+    case: Case,
+    pull: PullRequest,
+    mismatch: Fact | None,
+    checks: ChecksState | None,
+    talk: TalkState | None,
+    reviews: ReviewsState | None,
+    bots: BotsState | None,
+) -> Gates:
+    """Returns all the gates of an open pull request, in the order of `blockers`."""
+    merging = case.snapshot.merging
+    is_read = merging is not None and not merging.is_changing
+    has_events = (talk and talk.events) or (reviews and reviews.events)
+    # The author filters can excuse a review or a thread only if the host would merge over it.
+    host_agrees = would_merge(case, pull)
+    return [
+        gate(Kind.DRAFT, pull.draft),
+        gate(Kind.CONFLICT, pull.mergeability == "conflict"),
+        *checks_gates(checks, mismatch),
+        objection_gate(case, reviews, host_agrees),
+        gate(Kind.THREADS, threads_in_the_way(case, host_agrees), is_read=is_read),
+        review_gate(case, bots, host_agrees),
+        stack_gate(case),
+        base_gate(pull, merging, checks),
+        gate(Kind.EJECTED, merging and merging.ejection, is_read=is_read),
+        gate(Kind.OTHER, not host_agrees),
+        gate(Kind.COMMENTS, has_events, is_read=talk is not None),
+    ]
+
+
 def checks_gates(checks: ChecksState | None, mismatch: Fact | None) -> Gates:
     if not checks:
         return [gate(Kind.CHECKS_PENDING, mismatch, "another's", is_read=False)]
@@ -3239,23 +3546,6 @@ def checks_gates(checks: ChecksState | None, mismatch: Fact | None) -> Gates:
     ]
 
 
-def gates_of(case: Case, pull: PullRequest, of_checks: Gates) -> Gates:
-    """Returns all the gates of an open pull request, in the order of `blockers`."""
-    merging = case.snapshot.merging
-    has_reviews = case.snapshot.reviews is not None
-    return [
-        gate(Kind.DRAFT, pull.draft),
-        gate(Kind.CONFLICT, pull.mergeability == "conflict"),
-        *of_checks,
-        gate(Kind.CHANGES_REQUESTED, stances(case, "changes_requested"), is_read=has_reviews),
-        gate(Kind.THREADS, merging and open_threads(merging), is_read=merging is not None),
-        review_gate(case, pull),
-        gate(Kind.BEHIND, pull.mergeability == "behind"),
-        gate(Kind.EJECTED, merging and merging.ejection, is_read=merging is not None),
-        gate(Kind.OTHER, not would_merge(case, pull)),
-    ]
-
-
 def open_threads(merging: Merging) -> list[Thread]:
     return [thread for thread in merging.threads if not thread.is_resolved]
 
@@ -3266,31 +3556,97 @@ def would_merge(case: Case, pull: PullRequest) -> bool:
     return pull.mergeability == "mergeable" or (pull.mergeability == "unstable" and is_excused)
 
 
-def review_gate(case: Case, pull: PullRequest) -> Gate:
-    """Returns whether a review is still to come, and if so whether anybody has been asked for it."""
+def objection_gate(case: Case, reviews: ReviewsState | None, host_agrees: bool) -> Gate:
+    """Returns the gate of change requests. One is its reviewer's move once they are asked again."""
+    if not reviews:
+        return Gate(Kind.CHANGES_REQUESTED, "unknown")
+    objections = reviews.objections if host_agrees else stances(case, "changes_requested")
+    unasked = [stance for stance in objections if not is_asked_again(case, stance)]
+    if not unasked:
+        return gate(Kind.CHANGES_REQUESTED, objections, "another's")
+    if any(reviews.objected_to[stance.id] == case.snapshot.head for stance in unasked):
+        return Gate(Kind.CHANGES_REQUESTED, "the author's")
+    says = f"{authors(unasked)} has not been asked again since the push"
+    return Gate(Kind.ASK_AGAIN, "the author's", says)
+
+
+def threads_in_the_way(case: Case, host_agrees: bool) -> set[str]:
+    """Returns the ids of the open threads, less those in which only hidden authors have spoken."""
+    threads = threads_by_comment(case)
+    heard_in: set[str] = set()
+    hidden_in: set[str] = set()
+    for event in others_events(case):
+        if thread := thread_of(event.data, threads):
+            (heard_in if is_heard(case, event.data) else hidden_in).add(thread.id)
     merging = case.snapshot.merging
-    approvals = stances(case, "approved")
-    # A second reviewer is not waited for, once it is approved and the host would merge it.
-    if stances(case, "requested") and not (approvals and would_merge(case, pull)):
-        # But nobody reviews a draft, and nobody else will update an approved branch.
-        can_go_on = pull.draft or (approvals and pull.mergeability == "behind")
-        return Gate(Kind.REVIEW, "the author's" if can_go_on else "another's")
-    is_read = merging is not None and case.snapshot.reviews is not None
-    return gate(Kind.REVIEW, merging and merging.needs_approval, is_read=is_read)
+    ids = {thread.id for thread in open_threads(merging)} if merging else set()
+    return ids - (hidden_in - heard_in) if host_agrees else ids
+
+
+def review_gate(case: Case, bots: BotsState | None, host_agrees: bool) -> Gate:
+    """Returns whether a review is still to come, and if so whether anybody is at it."""
+    awaited = logins(stance for stance in heard(case, "requested") if not stance.bot)
+    if host_agrees and heard(case, "approved"):
+        awaited = []  # A second person is not waited for. A bot is, as it answers in minutes.
+    if bots:
+        awaited += bots.at_work
+    if awaited:
+        return Gate(Kind.REVIEW, "another's", f"a review by {some_of(awaited)} is to come")
+    merging = case.snapshot.merging
+    found = gate(Kind.REVIEW, merging and merging.needs_approval, is_read=bots is not None)
+    if bots and bots.silent:
+        return found._replace(says=f"{some_of(bots.silent)} never answered")
+    return found
+
+
+def stack_gate(case: Case) -> Gate:
+    merging = case.snapshot.merging
+    if not merging or not merging.parent:
+        return Gate(Kind.STACKED, "met" if merging else "unknown")
+    says = f"its base is the branch of {name_of(case.wait.subject._replace(pr=merging.parent.number))}"
+    if merging.parent.is_merged:
+        return Gate(Kind.PARENT_LANDED, "the author's", f"{says}, which has landed")
+    return Gate(Kind.STACKED, "the author's", says)
+
+
+def base_gate(pull: PullRequest, merging: Merging | None, checks: ChecksState | None) -> Gate:
+    """Returns whether the head is up to date with the base, and was tested on it."""
+    if pull.mergeability == "behind":
+        return Gate(Kind.BEHIND, "the author's")
+    if not merging or not checks:
+        return Gate(Kind.BEHIND, "unknown")
+    # A re-run keeps the base that its run was created on.
+    tested = [run.created for run in checks.counted.runs if run.trigger == "pull request"]
+    if tested and merging.base_changed_at and merging.base_changed_at > max(tested):
+        says = f"the base was changed to {quoted(pull.base)}, and nothing has tested that"
+        return Gate(Kind.RETARGETED, "the author's", says)
+    return Gate(Kind.BEHIND, "met")
 
 
 def blockers_of(gates: Gates) -> list[Kind]:
-    """Returns what is in the way. OTHER stands for whatever no named gate explains."""
-    named: list[Kind] = [kind for kind in closed(gates) if kind is not Kind.OTHER]
-    is_ready = all(each.state == "met" for each in gates)
-    return named if named or is_ready else [Kind.OTHER]
+    """Returns what is in the way. Two blockers are given only where no named one would be."""
+    named: list[Kind] = [
+        kind for kind in closed(gates) if kind not in (Kind.OTHER, Kind.COMMENTS)
+    ]
+    if named:
+        return named
+    if is_closed(gates, Kind.OTHER) or any(each.state == "unknown" for each in gates):
+        return [Kind.OTHER]
+    return closed(gates)
 
 
 # -- What each condition reads from the gates
 
 # pr_mergeable asks only the checks and the host. Where there are no checks, the host's word will do.
 MERGEABLE_GATES = Kind.DRAFT, Kind.RED, Kind.CHECKS_BLOCKED, Kind.CHECKS_PENDING, Kind.OTHER
-STALL_CAUSES = Kind.CONFLICT, Kind.EJECTED, Kind.CHANGES_REQUESTED, Kind.BEHIND, Kind.THREADS
+STALL_CAUSES = [
+    Kind.CONFLICT,
+    Kind.EJECTED,
+    Kind.ASK_AGAIN,
+    Kind.CHANGES_REQUESTED,
+    Kind.BEHIND,
+    Kind.THREADS,
+]
 
 
 class MergeState(NamedTuple):
@@ -3304,23 +3660,25 @@ class MergeState(NamedTuple):
     queue_failures: Checks = []  # If that is an ejection.
 
 
-def merge_state(
-    case: Case, pull: PullRequest, parts: set[Part], of_checks: Gates
-) -> MergeState:
-    gates = gates_of(case, pull, of_checks)
-    if "tip" not in parts:  # The head may be out of date.
+def merge_state(case: Case, pull: PullRequest, parts: set[Part], gates: Gates) -> MergeState:
+    if "tip" not in parts:  # The head may be the wrong one.
         return MergeState(gates, [])
     facts = []
     if is_closed(gates, Kind.CONFLICT):
         says = f"{case.commit} has a merge conflict with {quoted(pull.base)}"
         facts.append(case.fact(Kind.CONFLICT, says))
+    if is_closed(gates, Kind.PARENT_LANDED):
+        facts.append(case.fact(Kind.PARENT_LANDED, "the pull request below it has landed"))
     if all(each.state == "met" for each in gates if each.kind in MERGEABLE_GATES):
         facts.append(
             case.fact(Kind.MERGEABLE, f"nothing is in the way of merging {case.commit}")
         )
     merging = case.snapshot.merging
-    if "merging" not in parts or not merging or merging.is_under_way:
+    if merging and (merging.is_under_way or merging.is_changing):
         return MergeState(gates, facts)
+    turn = authors_turn(case, pull, gates) if case.wants_attention else None
+    if not merging:
+        return MergeState(gates, facts + present([turn]))
 
     stall = None
     ejection = merging.ejection
@@ -3334,10 +3692,8 @@ def merge_state(
     if case.wants_attention and ejection:
         facts.append(case.fact(Kind.EJECTED, "the merge has stalled (ejected)", about))
         stall = Kind.EJECTED
-    if case.wants_attention:
-        facts += present([authors_turn(case, pull, merging, gates)])
     failures = real_failures(ejection.checks) if ejection and stall else []
-    return MergeState(gates, facts, stall, in_telling_order(case, failures))
+    return MergeState(gates, facts + present([turn]), stall, in_telling_order(case, failures))
 
 
 def stall_cause(pull: PullRequest, merging: Merging, gates: Gates) -> Kind | None:
@@ -3357,19 +3713,35 @@ def stall_cause(pull: PullRequest, merging: Merging, gates: Gates) -> Kind | Non
     return None if merging.auto_merge else Kind.AUTO_MERGE_OFF
 
 
-def authors_turn(case: Case, pull: PullRequest, merging: Merging, gates: Gates) -> Fact | None:
+def is_anothers_move(case: Case, gates: Gates) -> bool:
+    theirs = {each.kind for each in gates if each.state == "another's"}
+    # Nobody reviews a draft, and nobody else will update a branch that has been approved.
+    is_outrun = is_closed(gates, Kind.BEHIND) and heard(case, "approved")
+    if is_closed(gates, Kind.DRAFT) or is_outrun:
+        theirs -= {Kind.REVIEW, Kind.CHANGES_REQUESTED}
+    return bool(theirs)
+
+
+def authors_turn(case: Case, pull: PullRequest, gates: Gates) -> Fact | None:
     """Returns the fact that nobody else has the move. It is a new one whenever the blockers change."""
     blockers = blockers_of(gates)
-    will_merge = merging.auto_merge and not blockers
-    if will_merge or any(each.state == "another's" for each in gates):
+    is_unknown = any(each.state == "unknown" for each in gates)
+    if is_anothers_move(case, gates) or (is_unknown and blockers == [Kind.OTHER]):
         return None
-    left = 0.0
-    if pull.mergeability == "computing" or blockers == [Kind.OTHER]:
-        # What the host has not explained, it may be about to clear.
-        left = case.timers.left("unexplained", case.settings.settle)
-    words = ", ".join(kind.word for kind in blockers)
-    says = f"in the way: {words}" if blockers else f"{case.commit} is ready to merge"
-    return case.fact(Kind.TURN, says, words, left)
+    if blockers:
+        left = 0.0
+        if is_unknown or pull.mergeability == "computing" or blockers == [Kind.OTHER]:
+            # What the host has not explained, it may be about to clear.
+            left = case.timers.left("unexplained", case.settings.settle)
+        words = ", ".join(kind.word for kind in blockers)
+        return case.fact(Kind.TURN, f"in the way: {words}", words, left)
+    says = f"{case.commit} is ready to merge"
+    if (
+        case.snapshot.merging and case.snapshot.merging.auto_merge
+    ):  # It gets the grace to act in.
+        left = case.timers.left("auto-merge", case.settings.grace)
+        return case.fact(Kind.TURN, f"{says}, but auto-merge has not acted", "auto-merge", left)
+    return case.fact(Kind.TURN, says)
 
 
 # ==== 14. Logs: the few lines that say why a job failed ===========================================
@@ -3620,8 +3992,8 @@ def final_outcome(case: Case, standing: Standing, deciding: Facts) -> Outcome:
             clauses.append(f"{name} could not be judged, as a request failed")
     clauses += remarks_on(case, standing)
     events = {}
-    for state in present([standing.reviews, standing.talk]):
-        events.update(state.events)
+    for state in standing.reviews, standing.talk:
+        events.update(state.events if state else {})
     shown = [log_key(case, key) for key, each in case.snapshot.explanations.items() if each.log]
     if standing.checks:
         shown += [matrix_key(case, check) for check in standing.checks.failed]
@@ -3671,6 +4043,11 @@ def progress_of(case: Case, standing: Standing) -> Iterator[str]:
         yield standing.runs.stopped.says
     if case.open_pull and case.awaits(Kind.MERGED, Kind.MERGEABLE):
         yield f"the merge state is {case.open_pull.merge_state}"
+    merging = case.snapshot.merging
+    if merging and merging.is_under_way:
+        yield "it is queued, or being merged"
+    elif merging and merging.auto_merge:
+        yield "auto-merge is on"
 
 
 def checks_progress(checks: ChecksState) -> Iterator[str]:
@@ -3700,6 +4077,10 @@ def remarks_on(case: Case, standing: Standing) -> Iterator[str]:
             yield "no workflow has run"
         if "workflow" in case.wait.filters and not standing.runs:
             yield "the workflow filter was not used: it is for workflow_completed"
+    if standing.merge and case.wants_attention:
+        yield from (each.says for each in standing.merge.gates)
+    if snapshot.failures and case.wants_attention:
+        yield f"a request failed, so these were not read: {', '.join(snapshot.failures)}"
     if follows_merged_head(case):
         yield "these are the checks of the head, not of the merge commit"
 
@@ -3889,7 +4270,10 @@ def most_urgent(standing: Standing, deciding: Facts) -> Kind:
     if merge and merge.stall and Kind.STALLED in kinds:
         kinds.add(merge.stall)
     if merge and any(fact.kind is Kind.TURN for fact in ripe):
-        kinds.update(blockers_of(merge.gates) or [Kind.MERGEABLE])
+        theirs = [each.kind for each in merge.gates if each.state == "another's"]
+        kinds.update(set(blockers_of(merge.gates) or [Kind.MERGEABLE]).difference(theirs))
+    if merge and Kind.CHANGES_REQUESTED in kinds and is_closed(merge.gates, Kind.ASK_AGAIN):
+        kinds.add(Kind.ASK_AGAIN)
     return next(kind for kind in Kind if kind in kinds)
 
 
@@ -3900,6 +4284,9 @@ def next_of(case: Case, standing: Standing, deciding: Facts, has_events: bool) -
     reruns = present(check.rerun for check in all_failures(standing)[:EXPLAINED])
     if reruns and kind.word in ("checks_failed", "run"):
         commands.append(f"to re-run: {reruns[0]}")
+        words += f" ({commands[-1]})"
+    if kind is Kind.MERGEABLE and case.open_pull:
+        commands.append(f"to merge: {case.open_pull.merge_command}")
         words += f" ({commands[-1]})"
     if has_events:  # They come only once, and must not be passed over.
         commands.append(f"end any reply with {marker_of(case.wait)}")
@@ -3960,30 +4347,32 @@ LEAST_KEPT = 3  # Of the items of a list, or the characters of a string, that is
 
 def describe(
     wait: Wait, pace: Pace, settings: Settings, ids: Sequence[str] = (), timed_out: bool = False
-) -> Object:
-    """Returns a result without its events. To a pending one it adds what only this process knows."""
-    outcome = wait.outcome
+) -> tuple[Object, Next]:
+    """Returns a result without its events, and its `next` as data."""
+    outcome = as_of_now(wait, settings) if wait.delivered is not None else wait.outcome
     others = [wait_id for wait_id in ids if wait_id != wait.id]
-    summary = outcome.summary
-    advice = rendered(outcome.next.steps, others)
     error = None
     if wait.pending:
-        summary = joined("; ", summary, remark_on_pace(wait.subject, pace, settings))
+        error = pending_error(pace)
         words = "The wait goes on: to block until it ends, call"
-        if pace.failure:
-            error = error_of(pace.failure)
-            if pace.failure.needs_person:
-                words = "Tell the user what error.message says; once it is mended, call"
-            else:
-                error["message"] += " The wait retries by itself: keep awaiting it."
-                error["retry_after_secs"] = max(0, math.ceil(pace.due - time.time()))
-        advice = rendered([await_step(words, ids or [wait.id])])
+        if pace.failure and pace.failure.needs_person:
+            words = "Tell the user what error.message says; once it is mended, call"
+        outcome = outcome._replace(
+            summary=joined("; ", outcome.summary, remark_on_pace(wait.subject, pace, settings)),
+            next=Next([await_step(words, ids or [wait.id])]),
+        )
+    steps, commands = outcome.next
+    if (
+        "needs_attention" in wait.conditions and not outcome.events
+    ):  # Events come with the marker.
+        steps = [*steps, Step(f"End any comment of yours with {marker_of(wait)}")]
+        commands = [*commands, f"end any comment with {marker_of(wait)}"]
     result = non_empty(
         wait_id=wait.id,
         status="timeout" if timed_out else outcome.status,
         resumable=timed_out,
-        summary=f"{summary}.",
-        next=advice,
+        summary=f"{outcome.summary}.",
+        next=rendered(steps, [] if wait.pending else others),
         conditions=wait.conditions,
         filters=wait.filters,
         matched=outcome.matched,
@@ -3993,7 +4382,33 @@ def describe(
         error=error,
     )
     result["elapsed_secs"] = round(max(0, (outcome.ended or time.time()) - wait.created), 1)
-    return copy.deepcopy({**result, **outcome.details})  # Which may be cut to fit.
+    # A copy, since it may be cut to fit.
+    return copy.deepcopy({**result, **outcome.details}), Next(steps, commands)
+
+
+def as_of_now(wait: Wait, settings: Settings) -> Outcome:
+    """Returns a wait's outcome. A "ready" that is older than settle is given as history."""
+    outcome = wait.outcome
+    age = abs(time.time() - outcome.ended)  # The clock may have been set back.
+    if not outcome.says_ready or age <= settings.settle:
+        return outcome
+    details = {key: value for key, value in outcome.details.items() if key != "blockers"}
+    words = "Do not merge on this: to look afresh, call"
+    return outcome._replace(
+        summary=f"This is {duration(age)} old, and may no longer hold: {outcome.summary}",
+        next=Next([start_step(words, after=wait.id, afresh=True)]),
+        details={**details, "age_secs": math.ceil(age)},
+    )
+
+
+def pending_error(pace: Pace) -> Object | None:
+    if not pace.failure:
+        return None
+    error = error_of(pace.failure)
+    if not pace.failure.needs_person:
+        error["message"] += " The wait retries by itself: keep awaiting it."
+        error["retry_after_secs"] = max(0, math.ceil(pace.due - time.time()))
+    return error
 
 
 def remark_on_pace(subject: Subject, pace: Pace, settings: Settings) -> str:
@@ -4059,8 +4474,11 @@ def list_result(waits: Iterable[Wait], total: int, settings: Settings) -> Json:
     rows = []
     for wait in waits:
         # Such a wait still gets a last poll if it is asked for.
-        is_abandoned = wait.pending and wait.life_left() < 0
-        result = describe(expired(wait) if is_abandoned else wait, Pace(), settings)
+        if wait.pending and wait.life_left() < 0:
+            wait = expired(wait)
+        if is_unread_ready(wait):  # A list does not judge it again.
+            wait = wait._replace(outcome=as_of_now(wait, settings))
+        result, _ = describe(wait, Pace(), settings)
         rows.append({key: result[key] for key in keys if key in result})
     while len(dump(rows)) > MAX_RESULT_CHARS:
         rows.pop()
@@ -4098,6 +4516,8 @@ def headline(event: Json) -> str:
     code = event.get("code", {})
     if "path" in code:
         words.append(f"on {quoted(code['path'], 200)}:{code.get('line', '')}")
+    if "thread" in event:
+        words.append(f"in thread {one_line(event['thread'], 100)}")
     return " ".join(words)
 
 
@@ -4132,6 +4552,7 @@ class Freshness(NamedTuple):
 EACH_POLL = Freshness(0, ["usual"])  # But while checks run, only if it shows them. Else SLOWLY.
 SLOWLY = Freshness(1, ["usual"])
 SELDOM = Freshness(10, ["usual", "first"])
+TO_DECIDE = Freshness(NEVER, ["usual"])  # Only as a wait starts, and before it ends.
 ONCE = Freshness(NEVER, ["usual", "first", "second"])
 
 # The debts.
@@ -4749,6 +5170,10 @@ class Provider(ABC):
         """Returns the whole discussion."""
 
     @abstractmethod
+    def read_reactions(self, comment: Event | None, ask: Ask = PLAINLY) -> Events:
+        """Returns the reactions to a comment, or with None those to the description."""
+
+    @abstractmethod
     def read_merging(self, head: Head) -> Merging:
         """Returns how an open pull request stands on its way to being merged."""
 
@@ -4838,6 +5263,9 @@ class Provider(ABC):
         reading_merging = Worker(read_part, "merging", self.read_merging) if is_open else None
         me = read_part("me", self.read_me)
         events = read_part("events", self.read_events)
+        eyes = None
+        if is_open and events is not None:
+            eyes = read_part("eyes", lambda head: self.read_eyes(events))
         reviews = read_part("reviews", self.read_reviews)
         checks = read_part("checks" if "checks" in self.needs.parts else "runs", self.read_ci)
         if "checks" in failures:
@@ -4852,6 +5280,7 @@ class Provider(ABC):
             checks=checks,
             reviews=reviews,
             events=events,
+            eyes=eyes,
             merging=merging,
             me=me,
             failures=failures,
@@ -4870,11 +5299,26 @@ class Provider(ABC):
         return Head(sha, self.page_of(sha), Field(None, ""))
 
     def read_me(self, head: Head) -> str:
-        if login := self.read_login():
-            return login
-        raise Failure(
-            "auth", "@me needs a person's token, not an app's: give the login instead."
+        if not self.account.token and not self.needs.me_must_exist:
+            return ""
+        login = self.read_login()
+        if not login and self.needs.me_must_exist:
+            raise Failure(
+                "auth", "@me needs a person's token, not an app's: give the login instead."
+            )
+        return login
+
+    def read_eyes(self, events: Events) -> Events:
+        """Returns the reactions to the description, and to the last comments that may call a bot."""
+        # Until one is seen, a second read is soon enough, as a sign can only hold a verdict back.
+        freshness = SLOWLY if self.needs.awaits_bot else TO_DECIDE
+        callers = sorted(
+            (each for each in events if each.may_have_eyes), key=lambda each: each.touched_at
         )
+        reactions = self.read_reactions(None, Ask(freshness))
+        for comment in callers[-3:]:
+            reactions += self.read_reactions(comment, Ask(freshness, comment.reaction_mark))
+        return reactions
 
     def read_pinned_tip(self, head: Head) -> str | None:
         """Returns the tip of a ref that has a sha too. The commit is judged even if the ref goes."""
@@ -4995,17 +5439,24 @@ query ($owner: String!, $name: String!, $number: Int!, $cursor: String) {
       headRefOid
       isInMergeQueue
       reviewDecision
+      reviewRequests(first: 1) { totalCount }
       autoMergeRequest { enabledAt }
       baseRef { refUpdateRule { requiresConversationResolution } }
       reviewThreads(first: 100, after: $cursor) {
         pageInfo { hasNextPage endCursor }
         nodes { id isResolved isOutdated comments(first: 1) { nodes { fullDatabaseId url } } }
       }
-      timelineItems(last: 20, itemTypes: [
+      timelineItems(last: 100, itemTypes: [
         ADDED_TO_MERGE_QUEUE_EVENT, REMOVED_FROM_MERGE_QUEUE_EVENT,
-        PULL_REQUEST_COMMIT, HEAD_REF_FORCE_PUSHED_EVENT
+        PULL_REQUEST_COMMIT, HEAD_REF_FORCE_PUSHED_EVENT,
+        BASE_REF_CHANGED_EVENT, AUTOMATIC_BASE_CHANGE_SUCCEEDED_EVENT
       ]) {
-        nodes { __typename ... on RemovedFromMergeQueueEvent { reason beforeCommit { oid } } }
+        nodes {
+          __typename
+          ... on RemovedFromMergeQueueEvent { reason beforeCommit { oid } }
+          ... on BaseRefChangedEvent { createdAt }
+          ... on AutomaticBaseChangeSucceededEvent { createdAt }
+        }
       }
     }
   }
@@ -5028,7 +5479,9 @@ class GitHub(Provider):
     # https://docs.github.com/en/actions/reference/workflows-and-actions/events-that-trigger-workflows
     TRIGGERS: dict[str, Trigger] = meanings(
         ("push", "push deployment deployment_status"),
-        ("pull request", "pull_request pull_request_review pull_request_target"),
+        ("pull request", "pull_request"),
+        ("review", "pull_request_review"),
+        ("target", "pull_request_target"),
         ("release", "create release"),
         ("merge queue", "merge_group"),
         ("another run", "workflow_run"),
@@ -5091,11 +5544,16 @@ class GitHub(Provider):
 
     def read_pull(self) -> Head:
         row = self.get(self.pull_path)
+        sha = row.word_if_any("head.sha")
         merge_state = row.word_if_any("mergeable_state") or "unknown"
         pull = PullRequest(
             state="open" if row.word("state", like="open|closed") == "open" else "closed",
             branch=row.word("head.ref", like=".+"),
             base=row.word("base.ref", like=".+"),
+            author=row.text("user.login"),
+            merge_command=self.command(
+                f"pr merge {self.subject.pr}", f"--match-head-commit {sha}"
+            ),
             draft=row.flag("draft"),
             created=row.time("created_at", default=0),
             updated=row.time("updated_at"),
@@ -5106,7 +5564,11 @@ class GitHub(Provider):
             pull = pull._replace(
                 state="merged", merge_commit=row.word_if_any("merge_commit_sha")
             )
-        return Head(row.word_if_any("head.sha"), row.text("html_url"), row, pull)
+        return Head(sha, row.text("html_url"), row, pull)
+
+    def command(self, verb: str, flag: str) -> str:
+        """Returns a command of gh's that works from any folder."""
+        return f"gh {verb} {flag} -R {self.account.hostname}/{self.subject.project}"
 
     def mergeability(self, row: Field, merge_state: str) -> Mergeability:
         if merge_state == "dirty" or row.at("mergeable").value is False:
@@ -5128,7 +5590,9 @@ class GitHub(Provider):
         return ref.word_if_any("object.sha") or None
 
     def read_login(self) -> str:
-        return self.get("/user", Ask(SELDOM, null_if=[403])).text("login")
+        return self.get(
+            "/user", Ask(ONCE, null_if=[403], validate=lambda user: user.name("login"))
+        ).text("login")
 
     # -- A commit's CI
 
@@ -5321,9 +5785,8 @@ class GitHub(Provider):
         check = self.concluded(check, conclusion, row.at("updated_at"))
         if obstacle := self.awaited_approval(row, conclusion):
             check = check._replace(state="blocked", obstacle=obstacle)
-        elif is_over:  # GitHub refuses a re-run until then. This one works from any folder.
-            project = f"{self.account.hostname}/{self.subject.project}"
-            check = check._replace(rerun=f"gh run rerun {row.id} --failed -R {project}")
+        elif is_over:  # GitHub refuses a re-run until then.
+            check = check._replace(rerun=self.command(f"run rerun {row.id}", "--failed"))
         is_scan = path.startswith("dynamic/github-code-scanning/")  # It shares Copilot's event.
         return Run(
             row.id,
@@ -5335,6 +5798,7 @@ class GitHub(Provider):
             branch=re.sub("^refs/.*", "", row.text("head_branch")),
             created=row.time("created_at"),
             path=path,
+            reviewer="Copilot" if "/copilot-pull-request-reviewer" in path else None,
             ran_despite_conflict=event == "pull_request",
         )
 
@@ -5496,16 +5960,23 @@ class GitHub(Provider):
     def merging(self, head: Head, node: Field, threads: list[Thread]) -> Merging:
         rule = node.at("baseRef.refUpdateRule")  # It can be null for an admin.
         must_resolve = rule.flag("requiresConversationResolution") if rule else None
-        # Where the two APIs disagree, something is happening to it just now.
-        is_changing = node.word("state") != "OPEN" or node.word("headRefOid") != head.sha
+        record = head.record
+        named = record.any_rows("requested_reviewers") + record.any_rows("requested_teams")
+        items = node.rows("timelineItems.nodes")
+        base_changes = [item.time("createdAt") for item in items if is_base_change(item)]
         merging = Merging(
-            is_under_way=node.flag("isInMergeQueue") or is_changing,
+            is_under_way=node.flag("isInMergeQueue"),
             auto_merge=bool(node.at("autoMergeRequest")),
             needs_approval=node.text("reviewDecision") == "REVIEW_REQUIRED",
             threads=threads,
             must_resolve=self.required(head).resolved_threads or must_resolve,
+            is_changing=node.word("state") != "OPEN" or node.word("headRefOid") != head.sha,
+            # REST leaves bots out. GraphQL could name them, but fails on a team that it cannot see.
+            unnamed_requests=node.number("reviewRequests.totalCount") - len(named),
+            base_changed_at=max(base_changes, default=None),
+            parent=self.parent(record),
         )
-        timeline = node.rows("timelineItems.nodes")
+        timeline = [item for item in items if not is_base_change(item)]
         if not timeline or timeline[-1].text("__typename") != "RemovedFromMergeQueueEvent":
             return merging
         reason = timeline[-1].text("reason")
@@ -5516,6 +5987,23 @@ class GitHub(Provider):
         sha = timeline[-1].word_if_any("beforeCommit.oid")
         tested = self.checks_elsewhere(sha=sha) if sha else []
         return merging._replace(ejection=Ejection(reason, sha, tested))
+
+    def parent(self, record: Field) -> Parent | None:
+        """Returns the pull request that this is stacked on. A lasting branch has had several."""
+        base = record.text("base.ref")
+        if base == record.text("base.repo.default_branch"):
+            return None
+        owner = record.text("base.repo.owner.login")
+        path = f"{self.repo}/pulls?state=all&head={quote(f'{owner}:{base}', safe=':')}"
+        rows = self.get(path, Ask(TO_DECIDE)).rows()
+        rows = [row for row in rows if row.text("state") == "open" or row.at("merged_at")]
+        if len(rows) != 1:
+            return None
+        number = rows[0].number("number")
+        row = self.get(f"{self.repo}/pulls/{number}", Ask(SLOWLY))
+        if row.text("state") == "open" or row.at("merged_at"):
+            return Parent(number, is_merged=bool(row.at("merged_at")))
+        return None
 
     # -- Reviews and comments
 
@@ -5530,7 +6018,7 @@ class GitHub(Provider):
             row,
             row.text("user.login"),
             row.at("submitted_at" if kind == "review" else "created_at"),
-            bot=row.text("user.type") == "Bot",
+            bot=is_bot_user(row.at("user")),
             reactions=counts,
             association=row.text("author_association"),
             url=row.text("html_url"),
@@ -5539,6 +6027,8 @@ class GitHub(Provider):
         return event._replace(
             body=row.text("body", limit=MAX_REPLY_BYTES),
             edited_at=row.time("updated_at", default=0),
+            touched_at=row.time("updated_at", default=event.at),
+            may_have_eyes="eyes" in counts,
             # A reaction does not move `updated_at`. It changes only the counts.
             reaction_mark=dump(counts) if counts else "",
         )
@@ -5578,11 +6068,15 @@ class GitHub(Provider):
                     self.OPINIONS.get(state, "dismissed"),
                     row.text("commit_id"),
                     [review, *inline],
+                    at=review.at,
                     is_stranger=review.data.get("association") not in self.INSIDERS,
                 )
-        asked = [row.text("login") for row in head.record.any_rows("requested_reviewers")]
-        asked += [row.text("slug") for row in head.record.any_rows("requested_teams")]
-        return [*latest.values(), *(Stance("", name, False, "requested") for name in asked)]
+        stances = list(latest.values())
+        for user in head.record.any_rows("requested_reviewers"):
+            stances.append(Stance("", user.text("login"), is_bot_user(user), "requested"))
+        for team in head.record.any_rows("requested_teams"):
+            stances.append(Stance("", team.text("slug"), False, "requested"))
+        return stances
 
     def read_events(self, head: Head) -> Events:
         issue = f"issues/{self.subject.pr}"
@@ -5604,10 +6098,9 @@ class GitHub(Provider):
         events += [event for unreviewed in inline.values() for event in unreviewed]
         if "reactions" not in self.needs.parts:
             return events
-        return [*map(self.with_reactions, events), *self.reactions(None)]
+        return [*map(self.with_reactions, events), *self.read_reactions(None)]
 
-    def reactions(self, comment: Event | None) -> Events:
-        """Returns the reactions to a comment, or with None those to the description."""
+    def read_reactions(self, comment: Event | None, ask: Ask = PLAINLY) -> Events:
         folder = "issues"
         number = self.subject.pr
         if comment:
@@ -5615,7 +6108,7 @@ class GitHub(Provider):
                 "issues/comments" if comment.data["kind"] == "comment" else "pulls/comments"
             )
             number = number_of(comment.id)
-        ask = Ask(null_if=(403, 404, 410), endpoint=f"reactions to {folder}")
+        ask = ask._replace(null_if=(403, 404, 410), endpoint=f"reactions to {folder}")
         parent = comment.id if comment else None
         return [
             self.event("reaction", row, content=row.text("content"), in_reply_to=parent)
@@ -5628,9 +6121,19 @@ class GitHub(Provider):
             return event
         if not event.reaction_mark:  # As with every review, since those cannot be reacted to.
             return event._replace(reactions=[])
-        found = self.reactions(event)
+        found = self.read_reactions(event)
         # The list can lag the counts. With the list's own mark, polls ask again until the two agree.
         return event._replace(reactions=found, reaction_mark=dump(reaction_counts(found)))
+
+
+def is_base_change(timeline_item: Field) -> bool:
+    names = "BaseRefChangedEvent", "AutomaticBaseChangeSucceededEvent"
+    return timeline_item.text("__typename") in names
+
+
+def is_bot_user(user: Field) -> bool:
+    """Whether a user is a bot. In a list of reactions, only its login tells."""
+    return user.text("type") == "Bot" or user.text("login").endswith("[bot]")
 
 
 def is_job(check_run: Field) -> bool:
@@ -5728,12 +6231,16 @@ class GitLab(Provider):
     def read_pull(self) -> Head:
         row = self.get(self.pull_path)
         state = row.word("state", like="opened|locked|closed|merged")
+        sha = row.word_if_any("sha")
+        project = f"{self.account.web}/{self.subject.project}"
         # Older servers have only the second key of each pair.
         merge_state = row.word_if_any("detailed_merge_status", "merge_status") or "unknown"
         pull = PullRequest(
             state="closed" if state == "closed" else "open",
             branch=row.word("source_branch", like=".+"),
             base=row.word("target_branch", like=".+"),
+            author=row.text("author.username"),
+            merge_command=f"glab mr merge {self.subject.pr} --sha {sha} --yes -R {project}",
             draft=row.flag("draft", "work_in_progress"),
             created=row.time("created_at", default=0),
             updated=row.time("updated_at"),
@@ -5744,7 +6251,7 @@ class GitLab(Provider):
             # What landed is a merge commit, or else a squashed one, or else the head itself.
             landed = row.word_if_any("merge_commit_sha", "squash_commit_sha", "sha")
             pull = pull._replace(state="merged", merge_commit=landed)
-        return Head(row.word_if_any("sha"), row.text("web_url"), row, pull)
+        return Head(sha, row.text("web_url"), row, pull)
 
     def mergeability(self, row: Field, merge_state: str) -> Mergeability:
         ours = self.MERGEABILITY.get(merge_state, "blocked")
@@ -5767,7 +6274,9 @@ class GitLab(Provider):
         return self.get(path, Ask(null_if=(403, 404))).word_if_any("commit.id") or None
 
     def read_login(self) -> str:
-        return self.get("/user", Ask(SELDOM, null_if=[403])).text("username")
+        return self.get(
+            "/user", Ask(ONCE, null_if=[403], validate=lambda user: user.name("username"))
+        ).text("username")
 
     # -- Which pipelines test a commit
 
@@ -6034,7 +6543,26 @@ class GitLab(Provider):
             or row.text("detailed_merge_status") == "not_approved",
             threads=threads,
             must_resolve=must_resolve,
+            parent=self.parent(row),
         )
+
+    def parent(self, record: Field) -> Parent | None:
+        """Returns the merge request that this is stacked on. A lasting branch has had several."""
+        base = record.text("target_branch")
+        project = self.get(self.repo, Ask(TO_DECIDE))
+        if base == project.text("default_branch"):
+            return None
+        path = f"{self.repo}/merge_requests?source_branch={quote(base, safe='')}"
+        rows = [
+            row
+            for row in self.get(path, Ask(TO_DECIDE)).rows()
+            if row.text("state") != "closed" and row.number("source_project_id") == project.id
+        ]
+        if len(rows) != 1:
+            return None
+        number = rows[0].number("iid")
+        state = self.get(f"{self.repo}/merge_requests/{number}", Ask(SLOWLY)).text("state")
+        return None if state == "closed" else Parent(number, is_merged=state == "merged")
 
     def thread(self, head: Head, discussion: Field) -> Thread | None:
         notes = [note for note in discussion.rows("notes") if note.flag("resolvable")]
@@ -6071,7 +6599,10 @@ class GitLab(Provider):
         )
         objections = reviewers["requested_changes"]
         by_state: dict[Opinion, Fields] = {
-            "requested": reviewers["unreviewed"] + reviewers["review_started"],
+            # A push that resets an approval leaves its reviewer `unapproved`.
+            "requested": reviewers["unreviewed"]
+            + reviewers["review_started"]
+            + reviewers["unapproved"],
             "approved": approvals,
             "changes_requested": objections,
         }
@@ -6080,8 +6611,8 @@ class GitLab(Provider):
             for row in rows:
                 author = row.text("user.username") or "ghost"
                 key = joined(" ", author, row.text("approved_at"))  # Newer servers say when.
-                is_bot = state != "requested" and self.is_bot(row.at("user"))
-                latest[author] = Stance(key, author, is_bot, state)
+                at = row.time("approved_at", default=0)
+                latest[author] = Stance(key, author, self.is_bot(row.at("user")), state, at=at)
         stances = list(latest.values())
         # A change request outlives its reviewer, and then has no name.
         if head.record.text("detailed_merge_status") == "requested_changes" and not objections:
@@ -6095,7 +6626,7 @@ class GitLab(Provider):
         rows = self.rows_if_allowed(path, PLAINLY, newest_first=True) or []
         events = [self.note(head, row) for row in rows if not row.flag("system")]
         if "reactions" in self.needs.parts:
-            events += self.reactions(None)
+            events += self.read_reactions(None)
         return events
 
     def note(self, head: Head, row: Field) -> Event:
@@ -6111,16 +6642,21 @@ class GitLab(Provider):
         updated = row.time("updated_at")  # An emoji moves it, so it does not mean an edit.
         event = event._replace(
             body=row.text("body", limit=MAX_REPLY_BYTES),
+            touched_at=updated,
+            may_have_eyes=updated != event.at,
             reaction_mark=row.text("updated_at") if updated != event.at else "",
         )
-        is_open = row.flag("resolvable") and not row.flag("resolved")
-        if self.needs.is_known(event) and not (is_open and "merging" in self.needs.parts):
+        is_known = self.needs.is_known(event)
+        if is_known and "eyes" not in self.needs.parts:  # Nobody will ask who wrote it.
             return event
         event.data["bot"] = self.is_bot(row.at("author"))
-        return self.with_reactions(event, updated) if "reactions" in self.needs.parts else event
+        if is_known or "reactions" not in self.needs.parts:
+            return event
+        return self.with_reactions(event)
 
-    def with_reactions(self, note: Event, updated: float) -> Event:
-        reactions = self.reactions(note) if note.reaction_mark else []
+    def with_reactions(self, note: Event) -> Event:
+        updated = note.touched_at
+        reactions = self.read_reactions(note) if note.reaction_mark else []
         note.data.update(non_empty(reactions=reaction_counts(reactions)))
         # A note has no counts by which to tell that its list lags. So unless an emoji accounts for
         # its last update, polls ask again for as long as the grace.
@@ -6129,10 +6665,9 @@ class GitLab(Provider):
             return note._replace(reactions=reactions, reaction_mark="")
         return note._replace(reactions=reactions)
 
-    def reactions(self, comment: Event | None) -> Events:
-        """Returns the emoji on a note, or with None those on the merge request."""
+    def read_reactions(self, comment: Event | None, ask: Ask = PLAINLY) -> Events:
         path = f"{self.pull_path}/notes/{number_of(comment.id)}" if comment else self.pull_path
-        ask = Ask(null_if=[404], endpoint="emoji on notes" if comment else "emoji")
+        ask = ask._replace(null_if=[404], endpoint="emoji on notes" if comment else "emoji")
         return [
             new_event(
                 "reaction",
@@ -6239,6 +6774,13 @@ def parse_time(stamp: str) -> float:
 
 def format_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def duration(secs: float) -> str:
+    """Returns a span of time in round figures."""
+    if secs < 90:
+        return f"{math.ceil(secs)} s"
+    return f"{secs / MINUTE:.0f} min" if secs < 2 * HOUR else f"{secs / HOUR:.0f} h"
 
 
 def not_before(timestamp: float, start: float) -> bool:
@@ -6681,6 +7223,7 @@ START = {
     "any_of": ANY_OF.means("Several conditions, in place of condition"),
     "filters": Argument(as_filters, schema_of(FILTERS)),
     "after": WAIT_ID.means("An earlier wait_id: ask the same, and wake only for news"),
+    "afresh": FLAG.means("With after: say again how it stands"),
     "await": FLAG.means("Block until the wait ends, as wait_await does"),
     "wait_ids": list_of(WAIT_ID).means("Other waits to await with it"),
     "timeout_secs": TIMEOUT,
@@ -6753,6 +7296,10 @@ sleep loops and `gh pr checks --watch`.
 
 Report the outcome together with its `wait_id`, so that anyone can read the result again.
 
+- To review someone else's pull request, wait for `any_of` `head_changed` and `comment_received`.
+- Only to get CI green, wait for `any_of` `needs_attention` and `checks_succeeded`, and stop once \
+`checks_succeeded` is in `matched`.
+
 ## What each condition waits for
 
 - {CONDITION_LIST}
@@ -6766,6 +7313,7 @@ Report the outcome together with its `wait_id`, so that anyone can read the resu
 | `timeout` with reason `expired` | The wait is over. Report it, or start another with `after`. |
 | an `auth` or `not_found` error | Give the user its message. Once it is mended, await the id or start again. |
 | a `rate_limit` or `unavailable` error | Keep awaiting. It retries by itself. |
+| an `internal` error | It is a bug of Dumbwaiter's. Tell the user. |
 | `unknown` | The id is not in this database. Try `wait_list`, else start again. |
 | no progress | That is normal: many clients hide it. The final result holds everything. |
 
@@ -6775,6 +7323,9 @@ Report the outcome together with its `wait_id`, so that anyone can read the resu
 git push && dumbwaiter-mcp wait needs_attention
 dumbwaiter-mcp wait --after WAIT_ID
 ```
+
+Each result ends with the command that goes on. To merge, run its `to merge:` line, which is pinned to
+the commit that was judged.
 
 If that command is not installed, run `python3 /path/to/dumbwaiter_mcp.py` in its place. It exits with
 0 if the pull request is ready or merged, 1 if there is work to do, 2 on an error and 124 on a timeout.
@@ -6941,7 +7492,9 @@ def new_wait(arguments: Object, previous: Wait | None, settings: Settings) -> Wa
     wait = blank._replace(subject=subject, conditions=conditions, filters=filters)
     wait = wait._replace(outcome=Outcome(summary=awaiting(wait)))
     # What a chain knows of one subject says nothing of another.
-    return continuing(old, wait) if identity(old.subject) == identity(subject) else wait
+    if identity(old.subject) != identity(subject):
+        return wait
+    return continuing(old, wait, arguments.get("afresh", False))
 
 
 def identity(subject: Subject) -> Subject:
@@ -7027,6 +7580,7 @@ def add_wait_arguments(add: Callable[..., object]) -> None:
         help=f"any of {', '.join(CONDITIONS)}; default checks_succeeded",
     )
     add("--after", metavar="ID", help="continue from this wait, and wake only for what is new")
+    add("--afresh", action="store_true", help="with --after, say again how it stands")
     add("--timeout", metavar="TIME", help="block for this long, such as 90s; default 15m")
     add("--sha", help=SELECTOR["sha"].help)
     add("--expires-in", metavar="TIME", help=START["expires_in_secs"].help)
@@ -7117,6 +7671,7 @@ def tool_call(options: Any, tools: Tools) -> tuple[str, Json]:
             if name in FILTERS and value is not None
         },
         after=options.after,
+        afresh=options.afresh,
         expires_in_secs=options.expires_in,
     )
     if target.startswith("w_"):
@@ -7153,9 +7708,10 @@ def exit_status(command: str, result: Json) -> int:
 def has_gone_well(result: Json) -> bool:
     """Whether it is safe to go on. Three conditions hold when something has happened, good or bad."""
     matched = result.get("matched", ())
+    if "age_secs" in result:  # It is history.
+        return False
     if "needs_attention" in matched:
-        is_ready = result.get("blockers") == [] and "event_count" not in result
-        return is_ready or "merge_commit_sha" in result
+        return result.get("blockers") == [] or "merge_commit_sha" in result
     if "checks_completed" in matched and result["checks"]["state"] != "success":
         return False
     if "workflow_completed" in matched:
@@ -7185,16 +7741,26 @@ def answer_lines(answer: Answer) -> Iterator[str]:
     if "total" in result:
         yield f"and {result['total'] - len(result['waits'])} older"
     if "status" in result:
-        status = "still pending" if "resumable" in result else result["status"]
         reason = f" ({result['reason']})" if "reason" in result else ""
-        yield f"{status}{reason}: {result['summary']}"
+        yield f"{status_word(result)}{reason}: {result['summary']}"
     yield from detail_lines(result)
-    if answer.wait:
-        yield from answer.wait.outcome.next.commands
+    yield from answer.next.commands
     if "next_offset" in result:
         yield f"more events: status {result['wait_id']} --offset {result['next_offset']}"
     if "wait_id" in result:
         yield f"wait id: {result['wait_id']}"
+    arguments = answer.next.steps[0].arguments if answer.next.steps else {}
+    if "after" in arguments:
+        afresh = " --afresh" if "afresh" in arguments else ""
+        yield f"to go on: wait{afresh} --after {arguments['after']}"
+
+
+def status_word(result: Json) -> str:
+    if "resumable" in result:
+        return "still pending"
+    if "age_secs" in result:
+        return "history"
+    return str(result["status"]) if has_gone_well(result) else "work to do"
 
 
 def detail_lines(result: Json) -> Iterator[str]:

@@ -100,7 +100,8 @@ class Pull:
         self.comments, self.reviews, self.reactions, self.bots = [], [], [], set()
         self.removed_reviewers = set()  # GitLab stops listing them, but their change requests stand.
         self.requested, self.requested_teams = [], []  # Who has been asked to review, and has not answered.
-        self.approvals_required = 0
+        self.requested_apps = []  # Bots that have been asked. GitHub's REST leaves them out.
+        self.author, self.approvals_required = "agent", 0
         self.conflicts = self.is_behind = False  # These two count only where the merge state is AS_IT_STANDS.
 
     def new_sha(self):
@@ -132,7 +133,7 @@ class Pull:
 
     def obstacles(self):
         """What keeps a host that wants all CI to pass from merging, in GitLab's words and order."""
-        newest = {(run.name, run.event): run for run in self.runs if run.sha == self.head}
+        newest = {(run.name, run.event): run for run in self.runs if run.sha == self.head and run.path != COPILOT}
         results = {run_result(run) for run in newest.values()}
         found = {
             "draft_status": self.draft,
@@ -159,6 +160,12 @@ class Pull:
         self.branches[branch] = sha or self.new_sha()
         self.commits.append(self.branches[branch])
         return self.branches[branch]
+
+    def retarget(self, base, by_host=False):
+        """Changes the base, which starts no CI. The host does so itself when a merged base is deleted."""
+        self.base, self.updated = base, self.now()
+        name = "AutomaticBaseChangeSucceededEvent" if by_host else "BaseRefChangedEvent"
+        self.timeline.append({"__typename": name, "createdAt": dw.format_time(self.now())})
 
     def tag(self, name, sha=None, annotated=False):
         """Tags a commit, by default main's tip, and gives that commit."""
@@ -283,8 +290,9 @@ class Pull:
         comment.body, comment.edited, comment.touched = body, self.now(), self.now()
 
     def review(self, state, author="bob", body="", association="MEMBER"):
-        if state != "PENDING" and author in self.requested:
-            self.requested.remove(author)
+        for asked in self.requested, self.requested_apps:
+            if state != "PENDING" and author in asked:
+                asked.remove(author)
         return self.record(self.reviews, state=state, author=author, body=body, association=association)
 
     def stances(self):
@@ -491,6 +499,7 @@ class GitHubView(View):
         stack = {"base": {"ref": pull.stack_base, "sha": FIRST_BASE}, "size": 2, "position": 2}
         return {
             "number": pull.number,
+            "user": self.user(pull, pull.author),
             "html_url": f"{self.fake.url}/{pull.project}/pull/{pull.number}",
             "state": "open" if pull.state == "open" else "closed",
             "merged_at": self.time(pull.updated) if pull.state == "merged" else None,
@@ -804,8 +813,13 @@ class GitHubView(View):
             pull = next(pull for pull, each in comments if each.id == on and bool(each.path) == (kind == "pulls"))
         else:
             pull = self.pull(project, number)
-        return rows(
-            {"id": r.id, "user": self.user(pull, r.author), "content": r.content, "created_at": self.time(r.at)}
+        return rows(  # Here even a bot's type is User.
+            {
+                "id": r.id,
+                "user": r.author and {"login": r.author, "id": 5, "type": "User"},
+                "content": r.content,
+                "created_at": self.time(r.at),
+            }
             for r in pull.reactions
             if r.on == on and r.listed
         )
@@ -878,10 +892,11 @@ class GitHubView(View):
             "headRefOid": pull.head,
             "isInMergeQueue": bool(pull.queue_commit),
             "reviewDecision": self.review_decision(pull),
+            "reviewRequests": {"totalCount": len(pull.requested + pull.requested_teams + pull.requested_apps)},
             "autoMergeRequest": {"enabledAt": self.time(pull.updated)} if shows_auto_merge else None,
             "baseRef": {"refUpdateRule": protection if is_protected else None},
             "reviewThreads": {"pageInfo": page, "nodes": threads},
-            "timelineItems": {"nodes": pull.timeline[-20:]},
+            "timelineItems": {"nodes": pull.timeline[-100:]},
         }
         return {"pullRequest": found}, []
 
@@ -963,6 +978,7 @@ class GitLabView(View):
         source = 88 if pull.fork else 77
         row = {
             "iid": pull.number,
+            "author": self.user(pull.author),
             "project_id": 77,
             "target_project_id": 77,
             "source_project_id": None if pull.fork_deleted else source,
@@ -1172,7 +1188,7 @@ class GitLabView(View):
         """Each one's state. Asking again resets it, though a change request still blocks the merge."""
         words = {"APPROVED": "approved", "CHANGES_REQUESTED": "requested_changes", "DISMISSED": "unapproved"}
         states = {login: words[state] for login, state in pull.stances().items() if login not in pull.removed_reviewers}
-        return {**states, **dict.fromkeys(pull.requested, "unreviewed")}
+        return {**states, **dict.fromkeys(pull.requested + pull.requested_apps, "unreviewed")}
 
     def get_reviewers(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/reviewers"
@@ -5273,7 +5289,7 @@ class MergesOnAnyHost:
         self.pull.job("test", "success")
         result = self.green(self.start("checks_succeeded"))
         self.pull.auto_merge, self.pull.merge_state = True, "clean"
-        wait = self.pending(self.verdict(self.follow(result, "needs_attention")))
+        wait = self.pending(self.poll(self.follow(result, "needs_attention")))
         self.pull.merge()
         self.assertEqual(self.verdict(wait)["merge_commit_sha"], self.pull.merge_commit)
         self.assertNotIn("needs_attention", self.green(self.start("checks_succeeded"))["next"])
@@ -5732,10 +5748,11 @@ class AttentionOnAnyHost:
                 pull.merge_state = state
                 self.wakes(wait, blockers)
 
-    def test_it_sleeps_while_it_is_set_to_merge_with_nothing_in_the_way(self):
+    def test_it_sleeps_for_the_grace_while_it_is_set_to_merge_with_nothing_in_the_way(self):
         self.arrange(asked=[], required=0)
         self.pull.auto_merge = True
-        wait = self.rests(self.attend(), [])
+        wait = self.stays(self.attend(), 31, 31, 31)
+        self.assertEqual(wait["blockers"], [])
         self.pull.is_behind = True
         self.wakes(wait, ["behind"])
 
@@ -5816,8 +5833,9 @@ class AttentionOnAnyHost:
         self.arrange()
         result = self.wakes(self.attend(), ["threads", "review"])
         self.assertEqual(
-            {event["body"]: (event["thread"], event.get("outdated")) for event in result["events"]},
+            {event["body"]: (event.get("thread"), event.get("outdated")) for event in result["events"]},
             {
+                "Old chatter": (None, None),
                 "On old code": (self.thread_id(moved), True),
                 "Why?": (self.thread_id(question), None),
                 "I wonder too": (self.thread_id(question), None),
@@ -5841,7 +5859,7 @@ class AttentionOnAnyHost:
     def test_a_reaction_is_no_event(self):
         comment = self.pull.comment("Old chatter")
         self.arrange()
-        wait = self.attend()
+        wait = self.go_on(self.wakes(self.attend()))
         self.pull.react(comment), self.pull.react(None)
         self.rests(wait)
         self.pull.comment("hello")
@@ -6029,10 +6047,11 @@ class GitHubAttentionTest(AttentionOnAnyHost, ThinSpotsOnAnyHost, AttentionStory
 
     def test_the_text_of_a_change_request_comes_however_old_if_it_stands(self):
         self.pull.review("CHANGES_REQUESTED", "dave", "Withdrawn")
+        self.later()
         self.pull.review("APPROVED", "dave", "Fine now")
         self.pull.review("CHANGES_REQUESTED", "erin", "Add a test")
         self.arrange()
-        self.assertEqual(self.bodies(self.wakes(self.attend())), ["Add a test"])
+        self.assertEqual(self.bodies(self.wakes(self.attend())), ["Fine now", "Add a test"])
 
     def test_a_team_that_was_asked_is_waited_for(self):
         self.arrange(asked=[])
@@ -6062,7 +6081,7 @@ class GitHubAttentionTest(AttentionOnAnyHost, ThinSpotsOnAnyHost, AttentionStory
         self.arrange(asked=[], required=0)
         self.pull.base, self.pull.stack_base, self.pull.auto_merge = "below", "main", True
         wait = self.rests(self.start("merge_stalled"))
-        self.rests(self.attend(), [])
+        self.assertEqual(self.stays(self.attend(), 31, 31, 31)["blockers"], [])
         self.pull.auto_merge = False
         self.stall(wait, "auto_merge_off")
 
@@ -6111,6 +6130,455 @@ class GitLabAttentionTest(AttentionOnAnyHost, ThinSpotsOnAnyHost, AttentionStory
         self.assertEqual(self.rests(self.attend(), ["review"])["reviews"]["requested"], ["bob"])
 
 
+CODEX, COVERAGE = "codex[bot]", "coverage[bot]"
+
+
+class ReadyStory(AttentionStory):
+    def setUp(self):
+        super().setUp()
+        self.pull.bots |= {CODEX, COVERAGE}
+
+    def all_clear(self):
+        """Green and settled, with no review required or asked for. Gives the job."""
+        self.pull.bots |= {CODEX, COVERAGE}
+        return self.arrange(asked=[], required=0)
+
+    def stack(self):
+        """Puts the pull request on the branch of another, and gives that one."""
+        parent = self.fake.open_pull(number=41)
+        self.pull.base = parent.branch
+        return parent
+
+    def is_ready(self, wait):
+        result = self.wakes(wait, [])
+        self.assertNotIn("events", result)
+        return result
+
+
+class ReadyOnAnyHost:
+    # -- All has been heard
+
+    def test_what_was_said_before_the_wait_comes_once_and_then_it_is_ready(self):
+        for first_condition in "needs_attention", "checks_succeeded", "comment_received":
+            with self.scene(first_condition) as pull:
+                pull.comment("Do not merge")
+                pull.review("COMMENTED", CODEX, "A concern") if self.provider == "github" else pull.comment(
+                    "A concern", CODEX
+                )
+                self.all_clear()
+                self.later(HOUR)
+                result = self.start(first_condition)
+                if first_condition != "needs_attention":
+                    self.assertNotIn("events", result)
+                    result = self.start("needs_attention", after=result)
+                result = self.wakes(result, ["comments"])
+                self.assertEqual(sorted(self.bodies(result)), ["A concern", "Do not merge"])
+                self.assertNotRegex(result["summary"] + result["next"], "ready to merge|to merge:")
+                self.rests(self.go_on(self.is_ready(self.go_on(result))))
+
+    def test_words_that_were_overtaken_do_not_come(self):
+        self.pull.comment("Do not merge")
+        self.pull.comment(f"From an earlier chain. <!-- w_{'0' * 24} -->", "agent")
+        for percent in 70, 80, 90:
+            self.later()
+            self.pull.comment(f"{percent}%", COVERAGE)
+        self.pull.review("APPROVED", "alice")
+        self.later()
+        self.pull.comment("But wait for the release")
+        self.all_clear()
+        self.assertEqual(self.bodies(self.wakes(self.attend(), ["comments"])), ["90%", "But wait for the release"])
+
+    def test_since_and_the_author_filters_apply_to_old_words(self):
+        self.pull.comment("Long ago")
+        self.later(HOUR)
+        since = self.this_moment()
+        self.pull.comment("90%", COVERAGE)
+        self.pull.comment("Me too", "dave")
+        self.all_clear()
+        self.is_ready(self.start("needs_attention", since=since, include_bots=False, author_denylist=["dave"]))
+
+    def test_a_thread_of_a_hidden_author_is_in_the_way_only_if_the_host_says_so(self):
+        for rule, blockers in (None, []), ("ruleset", ["threads"]):
+            with self.scene(rule) as pull:
+                pull.inline("Nit", CODEX)
+                pull.resolution_required = rule
+                self.all_clear()
+                self.wakes(self.start("needs_attention", include_bots=False), blockers)
+
+    def test_a_marker_counts_escaped_too_but_only_from_the_author_or_the_tokens_user(self):
+        self.pull.author = "erin"
+        self.arrange()
+        wait = self.attend()
+        marker = re.search(MARKER, wait["next"])[0]
+        self.pull.comment(f"Done. {marker}", "erin")
+        self.pull.comment(f"Done. {marker.replace('<', '&lt;').replace('>', '&gt;')}", "agent")
+        self.rests(wait)
+        self.pull.comment(f"Do not merge. {marker}", "dave")
+        self.assertEqual([event["author"] for event in self.wakes(wait)["events"]], ["dave"])
+
+    def test_with_an_apps_token_a_bots_marker_counts(self):
+        self.fake.fail("/user$", reply(403))
+        self.arrange()
+        wait = self.attend()
+        self.pull.comment(f"Done. {re.search(MARKER, wait['next'])[0]}", CODEX)
+        self.rests(wait)
+
+    def test_a_bots_edit_during_another_wait_of_the_chain_comes(self):
+        self.arrange()
+        wait = self.start("comment_received")
+        comment = self.pull.comment("Working on it", CODEX)
+        wait = self.go_on(self.expect(self.poll(wait), "satisfied"))
+        self.pull.edit(comment, "Two findings")
+        self.rests(wait)
+        self.assertEqual(self.bodies(self.wakes(self.start("needs_attention", after=wait))), ["Two findings"])
+
+    def test_a_comment_sign_in_code_or_never_closed_hides_nothing(self):
+        for body in "```html\n<!-- open\n```\nIt is unsafe", "~~~\n<!-- a\n~~~\nIt is unsafe -->", "A <!-- and unsafe":
+            with self.scene(body) as pull:
+                pull.comment(f"<!-- state -->{body}", CODEX)
+                self.all_clear()
+                self.assertEqual(self.bodies(self.wakes(self.attend())), [body])
+
+    def test_a_bots_reaction_is_no_event_without_bots(self):
+        wait = self.start("comment_received", include_bots=False)
+        self.pull.react(None, author=CODEX)
+        self.assertEqual(self.rests(wait)["filtered_count"], 1)
+
+    # -- Everyone has finished
+
+    def test_a_review_app_that_has_been_asked_is_awaited_even_after_an_approval(self):
+        self.all_clear()
+        self.pull.review("APPROVED")
+        self.pull.requested_apps = [CODEX]
+        wait = self.rests(self.attend(), ["review"])
+        self.is_ready(self.start("needs_attention", include_bots=False))
+        self.pull.requested_apps = []
+        self.is_ready(wait)
+
+    def test_a_bots_eyes_hold_ready_back_until_it_has_answered(self):
+        answers = {
+            "takes them off": lambda pull: pull.reactions.clear() or pull.react(None, "+1", CODEX),
+            "adds a thumb": lambda pull: pull.react(None, "+1", CODEX),
+            "reviews": lambda pull: setattr(pull.inline("Fine", CODEX), "resolved", True),
+        }
+        for (name, answer), on_comment in itertools.product(answers.items(), [False, True]):
+            with self.scene(name, on_comment) as pull:
+                caller = pull.comment(f"@codex review <!-- w_{'0' * 24} -->", "agent") if on_comment else None
+                pull.react(None, "+1", CODEX)  # From an earlier round.
+                self.later()
+                pull.react(caller, "eyes", CODEX)
+                pull.review("APPROVED")
+                self.all_clear()
+                wait = self.pending(self.rests(self.attend(), ["review"]), CODEX)
+                answer(pull)
+                self.wakes(wait, ["comments"] if name == "reviews" else [])
+
+    def test_eyes_that_come_while_checks_run_are_seen_before_ready(self):
+        job = self.arrange(RUNNING, asked=[], required=0)
+        wait = self.rests(self.attend())
+        self.pull.react(None, "eyes", CODEX)
+        self.pull.react(None, "eyes", "carol")
+        self.pull.finish(job)
+        self.rests(wait, ["review"])
+        self.pull.reactions.pop(0)
+        self.is_ready(wait)
+
+    def test_eyes_stand_until_the_bots_comment_has_been_unchanged_for_the_grace(self):
+        self.pull.comment("Last round's findings", CODEX)
+        self.all_clear()
+        self.later(600)
+        self.pull.react(None, "eyes", CODEX)
+        wait = self.rests(self.go_on(self.wakes(self.attend(), ["review"])))
+        self.pull.comment("Working on it", CODEX)
+        wait = self.stays(self.go_on(self.wakes(wait, ["review"])), 31, 31)
+        self.is_ready(wait)
+
+    def test_no_sign_holds_for_more_than_half_an_hour_of_the_chain(self):
+        for sign in "eyes", "request":
+            with self.scene(sign) as pull:
+                self.all_clear()
+                pull.react(None, "eyes", CODEX) if sign == "eyes" else pull.requested_apps.append(CODEX)
+                wait = self.stays(self.go_on(self.stays(self.attend(), 1200)), 560)
+                name = self.on_host("a review app", CODEX) if sign == "request" else CODEX
+                self.expect(self.is_ready(wait), "satisfied", says=f"{name} never answered")
+
+    def test_a_pending_summary_names_whom_it_waits_for(self):
+        self.arrange(asked=["bob", "dave"])
+        self.pending(self.attend(), "a review by bob, dave is to come")
+
+    # -- The base is right
+
+    def test_a_stacked_pull_request_goes_from_its_parents_branch_to_main(self):
+        parent = self.stack()
+        self.all_clear()
+        result = self.expect(self.wakes(self.attend(), ["stacked"]), "satisfied", says=self.selector[:-1] + "1")
+        self.assertIn("land the pull request below it first", result["next"])
+        wait = self.rests(self.go_on(result))
+        parent.merge()
+        result = self.wakes(wait, ["stacked"])
+        self.assertIn("change the base", result["next"])
+        self.rests(self.go_on(result))
+        self.green(self.start("pr_mergeable"))
+
+    def test_a_lasting_branch_or_that_of_an_abandoned_pull_request_is_no_stack(self):
+        for states in ["merged", "open"], ["closed"], []:
+            with self.scene(states) as pull:
+                pull.base = "develop"
+                for number, state in enumerate(states, 1):
+                    other = self.fake.open_pull(number=number)
+                    other.branch, other.state = "develop", state
+                self.all_clear()
+                self.is_ready(self.attend())
+
+    def test_the_default_branch_is_never_a_stack(self):
+        self.fake.open_pull(number=41).branch = "main"
+        self.all_clear()
+        self.is_ready(self.attend())
+
+    # -- It is so now
+
+    def test_a_ready_that_nobody_has_read_is_judged_again(self):
+        for condition, tool in itertools.product(["needs_attention", "pr_mergeable"], ["wait_status", "wait_await"]):
+            with self.scene(condition, tool) as pull:
+                self.all_clear()
+                unread = self.expect(self.start(condition, read=False), "satisfied")
+                self.assertEqual(self.call(tool, read=False, wait_id=unread["wait_id"])["status"], "satisfied")
+                pull.push()
+                pull.job("test", "failure")
+                result = self.confirmed(self.call(tool, wait_id=unread["wait_id"], timeout_secs=PATIENCE))
+                self.assertEqual((result["head_sha"], self.failed(result)), (pull.head, ["test"]))
+
+    def test_an_unread_ready_is_not_handed_out_while_the_host_is_down(self):
+        self.all_clear()
+        unread = self.start("needs_attention", read=False)
+        self.fake.fail("", reply(502))
+        result = self.expect(self.poll(unread, 0), "pending")
+        self.assertNotIn("blockers", result)
+
+    def test_merging_the_first_of_two_ready_pull_requests_can_give_the_second_a_conflict(self):
+        ids = []
+        for number in 1, 2:
+            self.pull = self.fake.open_pull(number=number)
+            self.all_clear()
+            ids.append(self.start("needs_attention", read=False)["wait_id"])
+        self.assertEqual(self.call("wait_await", wait_ids=ids[:1])["blockers"], [])
+        self.pull.conflicts = True
+        self.assertEqual(self.call("wait_await", wait_ids=ids[1:])["blockers"], ["conflict"])
+
+    def test_a_ready_that_was_read_becomes_history_and_next_looks_afresh(self):
+        self.all_clear()
+        ready = self.is_ready(self.attend())
+        self.assertEqual(self.poll(ready, 20), ready)
+        history = self.expect(self.poll(ready, 3 * HOUR), "satisfied", says="3 h old")
+        self.assertEqual((history.get("blockers"), dw.exit_status("wait", history)), (None, 1))
+        self.assertNotIn("to merge:", history["next"])
+        self.assertIn("3 h old", self.call("wait_list")["waits"][0]["summary"])
+        self.is_ready(self.follow(history))
+
+    def test_ready_and_mergeable_give_the_merge_command_pinned_to_the_head(self):
+        self.all_clear()
+        command = self.on_host("gh pr merge 42 --match-head-commit", "glab mr merge 42 --sha")
+        for result in self.attend(), self.start("pr_mergeable"):
+            self.assertRegex(result["next"], rf"{command} {self.pull.head} .*-R \S+/acme/widgets\)")
+
+    def test_every_result_has_the_marker(self):
+        self.arrange()
+        wait = self.attend()
+        results = [wait, self.call("wait_cancel", wait_id=wait["wait_id"])]
+        self.pull.review("APPROVED")
+        results.append(self.is_ready(self.go_on(wait)))
+        self.assertEqual({re.search(MARKER, each["next"])[0] for each in results}, {f"<!-- {wait['wait_id']} -->"})
+
+    # -- Nobody sleeps on their own move
+
+    def test_auto_merge_that_does_not_act_wakes_once(self):
+        self.all_clear()
+        told = self.is_ready(self.attend())
+        self.pull.auto_merge = True
+        result = self.is_ready(self.stays(self.go_on(told), 31, 31, 31))
+        self.rests(self.go_on(self.expect(result, "satisfied", says="auto-merge has not acted")))
+
+    def test_no_checks_wake_though_a_reviewer_is_awaited(self):
+        self.pull.merge_state, self.pull.requested = AS_IT_STANDS, ["bob"]
+        self.rests(self.go_on(self.wakes(self.attend(), ["no_checks", "review"])))
+
+    def test_a_change_request_is_its_reviewers_move_once_they_are_asked_again(self):
+        self.pull.review("CHANGES_REQUESTED", body="Add a test")
+        self.arrange()
+        wait = self.rests(self.attend(), ["changes_requested", "review"])
+        self.green(self.start("changes_requested"))
+        self.pull.merge_state = "unknown"
+        self.stays(wait, 31)
+        self.pull.merge_state = AS_IT_STANDS
+        self.rests(wait)
+        self.pull.review("CHANGES_REQUESTED")
+        self.assertIn("the requested changes", self.wakes(wait)["next"])
+
+    def test_after_a_push_next_says_to_ask_the_reviewer_again(self):
+        self.all_clear()
+        self.pull.review("CHANGES_REQUESTED")
+        told = self.wakes(self.attend(), ["changes_requested"])
+        self.assertIn("Make the requested changes", told["next"])
+        self.pull.push()
+        self.pull.job("test", "success")
+        self.assertIn("ask its reviewer to review again", self.wakes(self.go_on(told), ["changes_requested"])["next"])
+
+    def test_no_part_that_cannot_be_read_lets_it_be_ready_or_keeps_the_others_from_waking(self):
+        parts = self.on_host(
+            ["graphql", "issues/42/comments", "/reviews", "issues/42/reactions", "check-runs", "git/ref", "/user$"],
+            ["/discussions", "/notes", "/reviewers", "award_emoji", "/jobs", "/branches/", "/user$", "widgets$"],
+        )
+        for part in parts:
+            with self.scene(part) as pull:
+                self.all_clear()
+                self.fake.fail(part, reply(502))
+                result = self.expect(self.seen_through(self.attend()), "pending")
+                self.assertEqual((result["blockers"], result["error"]["kind"]), (["other"], "unavailable"))
+                pull.draft = True
+                if part not in ("git/ref", "/branches/"):  # Without the tip, nothing about the head is judged.
+                    self.wakes(result, ["draft"])
+
+    def test_running_checks_cost_at_most_62_requests_a_minute(self):
+        self.pull.react(self.pull.comment("@codex review"), "eyes", CODEX)
+        self.arrange(RUNNING)
+        wait = self.stays(self.go_on(self.wakes(self.attend())), *[2] * 15)
+        self.assertLessEqual(len(self.requests_of(lambda: self.stays(wait, *[2] * 60))), 2 * 62)
+
+    def test_a_quiet_wait_asks_for_nothing_that_only_a_verdict_needs(self):
+        self.arrange()
+        wait = self.rests(self.attend())
+        requests = self.requests_of(lambda: self.stays(wait, *[31] * 12))
+        self.assertEqual([each.url for each in requests if re.search("reactions|emoji|/user|widgets$", each.url)], [])
+
+
+class GitHubReadyTest(ReadyOnAnyHost, ReadyStory):
+    def copilot(self):
+        self.pull.bots.add("copilot-pull-request-reviewer[bot]")
+        return self.pull.job("Agent", run=self.pull.run("Copilot code review", "dynamic", path=COPILOT))
+
+    def test_copilot_is_at_work_until_its_review_shows(self):
+        self.all_clear()
+        self.pull.review("APPROVED")
+        job = self.copilot()
+        wait = self.pending(self.rests(self.attend(), ["review"]), "Copilot")
+        self.is_ready(self.start("needs_attention", author_denylist=["copilot"]))
+        self.pull.finish(job)
+        self.stays(wait, 25)
+        self.pull.review("COMMENTED", "copilot-pull-request-reviewer[bot]", "One concern")
+        self.assertEqual(self.bodies(self.wakes(wait, ["comments"])), ["One concern"])
+
+    def test_copilot_is_no_longer_at_work_once_settle_has_passed_since_its_run(self):
+        self.all_clear()
+        self.pull.finish(self.copilot())
+        self.is_ready(self.stays(self.attend(), 20))
+
+    def test_a_change_of_base_that_nothing_has_tested_is_behind_until_a_push(self):
+        for by_host in True, False:
+            with self.scene(by_host) as pull:
+                self.stack().merge()
+                job = self.all_clear()
+                pull.retarget("main", by_host)
+                result = self.wakes(self.attend(), ["behind"])
+                self.assertIn("The base was changed", result["next"])
+                self.green(self.start("pr_mergeable"))
+                pull.rerun(job.run)
+                pull.job("test", "success")
+                wait = self.rests(self.go_on(result), ["behind"])
+                pull.push()
+                pull.job("test", "success")
+                self.is_ready(wait)
+
+    def test_with_graphql_out_of_quota_all_but_ready_comes_at_once(self):
+        news = {
+            "checks_failed": lambda pull: pull.job("lint", "failure"),
+            "other": lambda pull: pull.comment("Rename it"),
+            "conflict": lambda pull: setattr(pull, "conflicts", True),
+        }
+        for blocker, happen in news.items():
+            with self.scene(blocker) as pull:
+                self.all_clear()
+                self.fake.graphql_remaining = 0
+                wait = self.expect(self.seen_through(self.attend()), "pending")
+                self.assertEqual(wait["error"]["kind"], "rate_limit")
+                happen(pull)
+                self.assertEqual(self.expect(self.poll(wait), "satisfied")["blockers"], [blocker])
+
+
+class GitLabReadyTest(ReadyOnAnyHost, ReadyStory):
+    provider = "gitlab"
+
+    def test_a_reviewer_whose_approval_a_push_has_reset_is_awaited(self):
+        self.all_clear()
+        self.pull.review("DISMISSED")
+        self.pending(self.rests(self.attend(), ["review"]), "bob")
+
+
+class ReadyAtTheShellOnAnyHost:
+    def says(self, *arguments, status):
+        return self.ended(self.launch("wait", *arguments), status).out
+
+    def go_on(self, out, status):
+        """Runs the command that a result ends with."""
+        return self.says(*out.splitlines()[-1].split("to go on: wait ")[1].split(), status=status)
+
+    def test_a_pull_request_with_a_review_bot_an_objection_and_a_parent_gets_from_the_push_to_the_merge(self):
+        pull, parent = self.pull, self.fake.open_pull(number=41)
+        pull.merge_state, pull.base = AS_IT_STANDS, parent.branch
+        pull.bots.add(CODEX)
+        pull.comment("Do not merge")
+        self.check_out(pull.branch)
+        pull.push(sha=self.push())
+        pull.job("test", "success")
+        pull.react(None, "eyes", CODEX)
+        out = self.says("needs_attention", status=1)
+        self.assertRegex(out, r"(?s)^work to do: .*Do not merge.*end any reply with <!--")
+
+        asleep = self.says("--after", out.split()[-1], "--timeout", "1.5", status=124)
+        self.assertIn(CODEX, asleep)
+        finding = pull.inline("This may be null", CODEX)
+        out = self.says(asleep.split()[-1], status=1)
+        self.assertIn(f"in thread {self.fake.views[self.provider == 'gitlab'].thread_id(finding)}", out)
+        finding.resolved = True
+        out = self.go_on(out, 1)
+        self.assertIn("blockers: stacked", out)
+        parent.merge()
+        out = self.go_on(out, 1)
+        self.assertIn("has landed", out)
+
+        self.clock.passed += 2  # The host's timestamps have whole seconds.
+        pull.retarget("main")
+        if self.provider == "github":
+            out = self.go_on(out, 1)
+            self.assertIn("blockers: behind", out)
+        self.commit()
+        pull.push(sha=self.push())
+        pull.job("test", "success")
+        out = self.go_on(out, 0)
+        self.assertRegex(out, f"(?s)^satisfied: .*\nto merge: gl?[ah]b? .. merge 42 --[a-z-]+ {pull.head} ")
+        pull.merge()
+        self.assertIn("merged into", self.go_on(out, 0))
+
+    def test_a_stored_ready_is_judged_again_and_one_that_was_read_is_history(self):
+        self.pull.merge_state = AS_IT_STANDS
+        self.pull.job("test", "success").at -= 60
+        self.pull.runs[0].at -= 60
+        unread, read = (self.start("needs_attention", read=read)["wait_id"] for read in (False, True))
+        self.pull.push()
+        self.pull.job("test", "failure")
+        self.assertRegex(self.says(unread, status=1), '^work to do: .*"test" failed')
+        history = self.says(read, status=1)
+        self.assertRegex(history, r"^history: This is \d+ s old")
+        self.assertIn('"test" failed', self.go_on(history, 1))
+
+
+class GitHubReadyAtTheShellTest(ReadyAtTheShellOnAnyHost, ShellStory):
+    pass
+
+
+class GitLabReadyAtTheShellTest(ReadyAtTheShellOnAnyHost, ShellStory):
+    provider = "gitlab"
+
+
 class AttentionAtTheShellTest(ShellStory):
     def test_the_exit_status_is_0_only_if_it_is_merged_or_ready_with_no_events(self):
         children = {}
@@ -6137,7 +6605,7 @@ class AttentionAtTheShellTest(ShellStory):
         self.pull.job("test", "success")
         taught = next_call({"next": instructions.replace("URL", json.dumps(self.selector))})
         self.assertIn("draft", server.call("wait_start", **taught)["blockers"])
-        self.assertLessEqual(len(json.dumps(server.ask("tools/list")["result"])) + len(instructions), 5940)
+        self.assertLessEqual(len(json.dumps(server.ask("tools/list")["result"])) + len(instructions), 7000)
 
 
 class SeveralWaitsTest(SubjectStory):
@@ -6371,7 +6839,8 @@ TOY_HOST = """
 class Toy(Provider):
     token_variables = staticmethod(lambda hostname: ["TOY_TOKEN"])
     keys_of_job = staticmethod(lambda env: None)
-    open_pulls = resolve = page_of = read_run = read_reviews = read_events = read_merging = read_login = None
+    open_pulls = resolve = page_of = read_run = None
+    read_reviews = read_events = read_reactions = read_merging = read_login = None
 
     def read_pull(self):
         row = self.get(f"/changes/{self.subject.pr}")
@@ -8892,7 +9361,7 @@ class StorageTest(Story):
         records = dw.Wait, *dw.RECORDS.values(), dw.QueuedEvent, dw.Alarm, dw.Next, dw.Step, dw.Reply
         self.assertEqual(
             (dw.FORMAT, dw.digest(dw.SCHEMA.split(), [each._fields for each in records])),
-            (4, "c995061037bd63e4084e29ea"),
+            (4, "e047eb83ac734bbaaf566111"),
         )
 
 
