@@ -5614,6 +5614,11 @@ class AttentionStory(RuleStory):
 
 
 class AttentionOnAnyHost:
+    def test_since_the_epoch_means_every_comment(self):
+        self.pull.comment("hello")
+        self.later(HOUR)
+        self.assertEqual(self.bodies(self.start("comment_received", since="1970-01-01")), ["hello"])
+
     def test_a_reply_above_a_quote_of_the_agent_is_news(self):
         self.pull.inline("Why?")
         self.arrange()
@@ -9361,7 +9366,7 @@ class StorageTest(Story):
         records = dw.Wait, *dw.RECORDS.values(), dw.QueuedEvent, dw.Alarm, dw.Next, dw.Step, dw.Reply
         self.assertEqual(
             (dw.FORMAT, dw.digest(dw.SCHEMA.split(), [each._fields for each in records])),
-            (4, "e047eb83ac734bbaaf566111"),
+            (4, "9d47daa4e891be8b4f7cfcab"),
         )
 
 
