@@ -1227,6 +1227,7 @@ MAX_REPLY_BYTES = 16 << 20
 MAX_REPLY_SECS = 30
 MAX_HOPS = 6  # A request and its redirects.
 REDIRECTS = 301, 302, 303, 307, 308
+VERIFY_PARTIAL_CHAIN = 0x80000  # OpenSSL's flag, which Python names only from 3.10.
 
 
 @functools.lru_cache  # A TLS context takes 60 ms to make.
@@ -1235,8 +1236,12 @@ def opener() -> Any:
 
     urllib's own would take the token along a redirect, raise on a 304, and open file: URLs.
     """
+    # The chain and the name are checked alike on every Python, and as gh and curl check them. The
+    # default from 3.13 adds VERIFY_X509_STRICT, which refuses many companies' own authorities.
+    context = ssl.create_default_context()
+    context.verify_flags = ssl.VerifyFlags(ssl.VERIFY_X509_TRUSTED_FIRST | VERIFY_PARTIAL_CHAIN)
     director = request.OpenerDirector()
-    director.add_handler(request.HTTPSHandler(context=ssl.create_default_context()))
+    director.add_handler(request.HTTPSHandler(context=context))
     director.add_handler(request.HTTPHandler())
     director.add_handler(request.ProxyHandler())
     director.add_handler(request.UnknownHandler())
@@ -1262,8 +1267,12 @@ class Wire:
     def download(self, url: str, deadline: float) -> Iterator[bytes]:
         """Yields a file of any size, piece by piece. It may live on another origin."""
         response = self.within(deadline, lambda: self.open(url, {}, may_leave=True))
+        if response.status != 200:
+            response.close()
+            said = f"The API answered {response.status} for {address(url)}."
+            raise Failure("not_found" if response.status in (404, 410) else "unavailable", said)
         pieces = pieces_of(response)
-        while (piece := self.within(deadline, next, pieces, b"")) and response.status == 200:
+        while piece := self.within(deadline, next, pieces, b""):
             yield piece
 
     def open(
@@ -1387,13 +1396,15 @@ class Check(NamedTuple):
     is_run: bool = False
     is_executing: bool = False  # As opposed to queued.
     is_behind: bool = False  # It cannot start before other jobs have ended.
-    is_own: bool = False  # This process is running in it.
+    is_optional: bool = False  # It may fail, or never run.
+    is_own: bool = False  # This process is running in it, or in its twin.
     may_be_undone: bool = False  # Its failure may be gone a moment later.
     shown_at: str = ""  # The API's address at which a change in it would show.
     job_path: str = ""  # Where the API has its steps,
     log_path: str = ""  # its log,
     annotations_path: str = ""  # and its annotations.
     rerun: str = ""  # The command that runs it again.
+    rerun_is_later: bool = False  # There will be one once its run has ended.
 
 
 Checks = List[Check]
@@ -1414,6 +1425,7 @@ class Run(NamedTuple):
     jobs: Checks = []
     role: Role = "test"
     note: str = ""  # What could not be seen of it.
+    pull: int = 0  # Where several pull requests share a branch: it differs for runs of another.
     reviewer: str | None = None  # The bot whose review this run is making.
     is_outside: bool = False  # It only gathers the statuses of outside services.
     proves_ci_started: bool = True  # It shows that no merge conflict has kept the real CI back.
@@ -1429,6 +1441,7 @@ class Required(NamedTuple):
     checks: Sequence[tuple[str, int]] = ()
     workflows: Strings = []  # Paths.
     resolved_threads: bool = False
+    refusal: str | None = None  # A note, if the token may not read all of this.
 
     @property
     def has_any(self) -> bool:
@@ -1448,7 +1461,9 @@ class CI(NamedTuple):
     runs: Runs = []
     others: Checks = []  # Those that are in no run.
     required: Required = Required()
-    on_base: Checks = []  # What has reported on the tip of the base branch.
+    # The tip of the base branch, which is only a hint: the checks that count there, and the runs.
+    on_base: Checks = []
+    base_runs: Runs = []
     hidden: Hidden | None = None
     lacks_apps: bool = False  # The token may not list the checks of other apps.
     runs_may_be_late: bool = False  # On this host, a run can appear after all else has ended.
@@ -1588,6 +1603,7 @@ class Needs(NamedTuple):
     ref_must_exist: bool = False
     me_must_exist: bool = False
     awaits_bot: bool = False
+    is_brief: bool = False  # The newest page of each list will do.
 
     def is_known(self, event: Event) -> bool:
         """Whether an event needs no further request, as for its reactions."""
@@ -1680,6 +1696,7 @@ class Kind(Enum):
     CHECKS_BLOCKED = Meaning("checks", UNBLOCK_IT)
     RUNS_BLOCKED = Meaning("runs", UNBLOCK_IT, word="checks_blocked")
     NO_CHECKS = Meaning("checks", START_IT)
+    NOT_BEGUN = Meaning("checks", START_IT, word="no_checks")  # All are from before `since`.
     NO_RUNS = Meaning("runs", START_IT, word="no_checks")
     ASK_AGAIN = Meaning(
         "reviews",
@@ -1748,7 +1765,7 @@ class Kind(Enum):
 
 
 ENDINGS = [Kind.MERGED, Kind.CLOSED]
-NO_VERDICT = [Kind.CHECKS_BLOCKED, Kind.NO_CHECKS]
+NO_VERDICT = [Kind.CHECKS_BLOCKED, Kind.NO_CHECKS, Kind.NOT_BEGUN]
 
 SubjectType = Literal["pull request", "branch or tag", "commit", "run"]
 ANY_SUBJECT: Sequence[SubjectType] = get_args(SubjectType)
@@ -1825,7 +1842,7 @@ CONDITIONS = {
         "nothing to block the merge",
         ON_CHECKS,
         [Kind.MERGEABLE],
-        [Kind.RED, Kind.CHECKS_BLOCKED],
+        [Kind.RED, Kind.CHECKS_BLOCKED, Kind.NOT_BEGUN],
     ),
     "merge_conflict": Condition("a merge conflict", ["tip"], [Kind.CONFLICT]),
     "merge_stalled": Condition(
@@ -2371,11 +2388,12 @@ def as_it_will_end(run: Run, now: float) -> Run:
         ended = names(having(jobs, "passed", "failed", "cancelled", "skipped"))
         jobs = [job for job in jobs if job.state != "running" or job.name not in ended]
         jobs = blocked(jobs, "never ended, though its run has")
-    is_own = any(job.is_own for job in jobs)
     # Hosts call a run a success when all that it did was skip.
     only_skipped = jobs and {job.conclusion for job in jobs} <= {"skipped", "neutral"}
-    # And neither this process's job nor its run can end before the wait does.
-    if is_own or (whole.state == "passed" and only_skipped):
+    # Neither this process's job nor its run can end before the wait does.
+    is_own = is_waiting_for_us(run)
+    failed_by_us = whole.state == "failed" and any(job.is_own for job in having(jobs, "failed"))
+    if is_own or failed_by_us or (whole.state == "passed" and only_skipped):
         whole = skipped(whole)
     jobs = [
         job._replace(workflow=whole.workflow, state="skipped" if job.is_own else job.state)
@@ -2389,6 +2407,30 @@ def as_it_will_end(run: Run, now: float) -> Run:
 
 def is_going(run: Run) -> bool:
     return bool(having([run.check, *run.jobs], "running"))
+
+
+def is_waiting_for_us(run: Run) -> bool:
+    return any(job.is_own and job.ended == NEVER for job in run.jobs)
+
+
+def with_twins_marked(runs: Runs) -> Runs:
+    """Marks our own job in the other runs of its workflow too, or each would wait for the other."""
+    own = {
+        (run.workflow_id, job.child, job.name) for run in runs for job in run.jobs if job.is_own
+    }
+    if not own:
+        return runs
+
+    def marked(job: Check, run: Run) -> Check:
+        return job._replace(is_own=(run.workflow_id, job.child, job.name) in own)
+
+    # In our own run, a namesake is another job.
+    return [
+        run
+        if is_waiting_for_us(run)
+        else run._replace(jobs=[marked(job, run) for job in run.jobs])
+        for run in runs
+    ]
 
 
 # -- Whose is it?
@@ -2450,100 +2492,142 @@ def matrix_name(name: str) -> str:
     return re.sub(r"(?s)(?<=.):? ?(?:[(\[].*| \d+/\d+)$", "", name)
 
 
+def stems(name: str) -> set[str]:
+    """Returns the names that a job may have until it is expanded: its matrix's, and its callers'."""
+    callers = itertools.accumulate(name.split(" / "), "{} / {}".format)
+    return {each for caller in callers for each in (caller, matrix_name(caller))}
+
+
 def checks_of(run: Run) -> Checks:
     """Returns a run's jobs, and the run itself where it says more than they do.
 
-    It does when it is between two jobs, or has failed though none of them has.
+    It does when it is between two jobs, or has failed though none of them has. But a run that a
+    review sets off can end in any way, with no job and for no reason of the commit's.
     """
     checks = list(run.jobs)
     state = run.check.state
     is_explained = having(checks, state, "failed" if state == "cancelled" else state)
-    if not (state == "skipped" or is_explained):
+    is_of_no_account = state == "skipped" or (run.trigger == "review" and run.check.conclusion)
+    if not is_explained and not is_of_no_account:
         checks.append(run.check)
     return [check._replace(role=run.role) for check in checks]
 
 
-def latest_word(runs: Runs) -> Checks:
-    """Returns the checks that these runs come to. A run is replaced job by job, never whole."""
-    runs = [without_yielded(run, runs) for run in runs]
-    return [check for run in runs for check in unreplaced(run, runs)]
+class Heir:
+    """A run that may have taken a cancelled run's place. A concurrency group spans events."""
 
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.is_going = is_going(run) or is_waiting_for_us(run)
+        self.by_name = group_by(run.jobs, lambda job: job.name)
+        self.by_matrix = group_by(run.jobs, lambda job: matrix_name(job.name))
+        self.skipped = set(names(having(run.jobs, "skipped")))
+        self.patterns = [
+            re.sub(r"\$\{\{.*?\}\}", "*", name) for name in self.skipped if "${{" in name
+        ]
 
-def heirs_of(run: Run, runs: Runs, cancelled_at: float) -> Iterator[Run]:
-    """Yields the runs that may have taken a cancelled run's place.
-
-    A concurrency group spans events, so any event will do. But a job that times out is cancelled
-    too, so a pass from before the cancellation proves nothing.
-    """
-    for other in runs:
-        has_passed = other.check.state == "passed" and other.check.ended >= cancelled_at
-        is_kin = (
-            other.workflow_id == run.workflow_id and other.id != run.id and other.role != "side"
+    def follows(self, run: Run, cancelled_at: float) -> bool:
+        """Whether it can stand for a run. A job that times out is cancelled too, so time matters."""
+        own = self.run
+        is_rival = own.pull and run.pull and own.pull != run.pull
+        if own.id == run.id or own.role == "side" or is_rival:
+            return False
+        return self.is_going or (
+            own.check.state == "passed" and own.check.ended >= cancelled_at
         )
-        if is_kin and (has_passed or is_going(other)):
-            yield other
+
+    def has_skipped(self, job: Check) -> bool:
+        """Whether it skipped a job. What is skipped is never expanded, so one name stands for many."""
+        if namesakes := self.by_name.get(job.name) or self.by_matrix.get(matrix_name(job.name)):
+            return all(each.state == "skipped" for each in namesakes)
+        return any(
+            stem in self.skipped or any(matches(pattern, stem) for pattern in self.patterns)
+            for stem in stems(job.name)
+        )
 
 
-def without_yielded(run: Run, runs: Runs) -> Run:
+def without_yielded(run: Run, kin: list[Heir]) -> Run:
     """Takes out of a cancelled run what its heirs make good.
 
-    Its failed jobs stay, except for one that only sums the others up, and failed over the cancellation.
+    Its failed jobs stay, except for one that only sums the others up, and failed over the
+    cancellation.
     """
     whole = run.check
     cancelled = having(run.jobs, "cancelled")
     if whole.state != "cancelled" and not (cancelled and is_going(run)):
         return run
     first = min(check.ended for check in cancelled or [whole])
-    heirs = list(heirs_of(run, runs, first))
+    heirs = [heir for heir in kin if heir.follows(run, first)]
 
     def stays(job: Check) -> bool:
         if job.state == "cancelled":
-            return all(has_skipped(heir, job) for heir in heirs_of(run, runs, job.ended))
-        is_summary_job = job.state == "failed" and job.began >= first
-        may_have_it = (heir for heir in heirs if job.name in names(heir.jobs) or is_going(heir))
-        return not is_summary_job or all(has_skipped(heir, job) for heir in may_have_it)
+            return all(heir.has_skipped(job) for heir in heirs if heir.follows(run, job.ended))
+        if job.state == "failed" and job.began >= first:
+            may_have_it = (heir for heir in heirs if job.name in heir.by_name or heir.is_going)
+            return all(heir.has_skipped(job) for heir in may_have_it)
+        return True
 
     if whole.state == "cancelled" and heirs:
         whole = skipped(whole)
     return run._replace(check=whole, jobs=list(filter(stays, run.jobs)))
 
 
-def has_skipped(run: Run, job: Check) -> bool:
-    """Whether a run skipped a job. A skipped matrix is never expanded, so one name stands for all."""
-    exact = {each.state for each in run.jobs if each.name == job.name}
-    legs = {each.state for each in run.jobs if matrix_name(each.name) == matrix_name(job.name)}
-    return (exact or legs) == {"skipped"}
-
-
 def lane(run: Run) -> Json:
-    """Returns something that is equal for runs that answer the same question."""
-    return run.workflow_id, run.event, run.branch
+    """Returns something that is equal for runs that can replace one another."""
+    if run.role == "side":  # Only its own attempts can.
+        return run.id
+    return run.workflow_id, run.event, run.branch, run.pull
 
 
-def unreplaced(run: Run, runs: Runs) -> Iterator[Check]:
-    """Yields those of a run's checks that no later run or attempt has replaced."""
-    later = [each for each in runs if lane(each) == lane(run) and each.order > run.order]
-    later = [each for each in later if each.role != "side" or each.id == run.id]
-    later_jobs = group_by(jobs_of(later), lambda job: (job.child, job.name))
-    for check in checks_of(run):
-        again = wholes(later) if check.is_run else later_jobs[check.child, check.name]
-        if not is_replaced(check, again):
-            # A run that is going may yet replace it.
-            is_in_doubt = check.state not in ("passed", "skipped") and any(map(is_going, later))
-            yield check._replace(state="running") if is_in_doubt else check
+def latest_word(runs: Runs) -> Checks:
+    """Returns the checks that these runs come to."""
+    return [check for checks in what_is_left(runs) for check in checks]
+
+
+def what_is_left(runs: Runs) -> list[Checks]:
+    """Returns each run's checks, less those that have yielded or been replaced, job by job."""
+    kin = group_by(map(Heir, runs), lambda heir: heir.run.workflow_id)
+    later: defaultdict[Json, Checks] = defaultdict(list)  # By lane, and child and name.
+    going = set()  # The lanes in which a later run is going.
+    left: list[Checks] = [[] for _ in runs]
+    listed: defaultdict[Json, set[Json]] = defaultdict(
+        set
+    )  # By lane: the names of later jobs, expanded or not.
+    for place, original in sorted(
+        enumerate(runs), key=lambda pair: pair[1].order, reverse=True
+    ):
+        run = without_yielded(original, kin[original.workflow_id])
+        for check in checks_of(run):
+            if check.state == "skipped" and (check.child, check.name) in listed[lane(run)]:
+                continue
+            if not is_replaced(check, later[namesake_key(run, check)]):
+                is_in_doubt = lane(run) in going and check.state not in ("passed", "skipped")
+                left[place].append(check._replace(state="running") if is_in_doubt else check)
+        later[lane(run)].append(original.check)
+        for job in run.jobs:
+            later[namesake_key(run, job)].append(job)
+            listed[lane(run)].update((job.child, stem) for stem in stems(job.name))
+        if is_going(run):
+            going.add(lane(run))
+    return left
+
+
+def namesake_key(run: Run, check: Check) -> Json:
+    """Returns something that is equal for attempts of one job, or for the whole runs of a lane."""
+    return lane(run) if check.id == run.check.id else (lane(run), check.child, check.name)
 
 
 def is_replaced(check: Check, again: Checks) -> bool:
-    """Whether one of its later namesakes replaces a check.
+    """Whether one of its later namesakes replaces a check that has run.
 
     A skipped job replaces nothing that ran. Nor does one that ended first, as it knew less. What is
     running always counts: a quick twin of its run may have passed without testing anything.
     """
-    if check.state == "skipped":
-        return bool(again)
-    attempts = [each for each in again if each.state != "skipped" or each.is_own]
+    if check.state in ("skipped", "running"):
+        return False
+    attempts = (each for each in again if each.state != "skipped" or each.is_own)
     ended = 0 if check.state == "blocked" else check.ended
-    return check.state != "running" and any(each.ended >= ended for each in attempts)
+    return any(each.ended >= ended for each in attempts)
 
 
 # -- Is that all of them?
@@ -2602,7 +2686,7 @@ class Count(NamedTuple):
     ours: Checks  # The latest word of those runs, and the checks that are in no run.
     visible: Checks  # Ours, and those of another's that `checks` names.
     left_out: Checks  # The rest of another's.
-    judged: Checks  # The visible ones that are wanted, and the runs that may yet queue one.
+    judged: Checks  # The visible ones that are wanted, and the runs that still owe one.
     missing: Strings  # What must appear, and has not.
     must_end: Checks  # The judged. While a name is missing, any job that may lead to it.
 
@@ -2615,7 +2699,9 @@ def count_of(ci: CI, snapshot: Snapshot, subject: Subject, filters: Object) -> C
     runs: Runs = []
     foreign_runs: Runs = []
     # What a run has set off comes after all that could have done so.
-    for run in sorted(ci.runs, key=lambda run: (run.trigger == "another run", run.id)):
+    for run in sorted(
+        with_twins_marked(ci.runs), key=lambda run: (run.trigger == "another run", run.id)
+    ):
         role = role_of(run, subject, snapshot.pull, ci.required, runs)
         run = as_it_will_end(run, snapshot.host_time)._replace(role=role)
         (foreign_runs if role == "foreign" else runs).append(run)
@@ -2627,32 +2713,110 @@ def count_of(ci: CI, snapshot: Snapshot, subject: Subject, filters: Object) -> C
     foreign = latest_word(foreign_runs)
     visible = ours + [check for check in foreign if is_named(check, wanted.named)]
     left_out = [check for check in foreign if not is_named(check, wanted.named)]
-    judged = unique([*wanted.among(visible), *to_come(runs, wanted)])
+    owed = [*never_ran(runs, ours, wanted), *to_come(runs, ours, ci.base_runs, wanted)]
+    if wanted.named:
+        owed += never_ran(foreign_runs, foreign, wanted)
+    owed_ids = {check.id for check in owed}
+    judged = [check for check in wanted.among(visible) if check.id not in owed_ids] + owed
     missing = list(missing_names(ci.required, wanted, runs, ours, visible))
     must_end = judged
     if missing:  # An ignored status is no job, and may never end.
         must_end = [
             each for each in visible if each.workflow or not is_named(each, wanted.ignored)
         ]
+        must_end += owed
     return Count(wanted, runs, ours, visible, left_out, judged, missing, must_end)
 
 
-def to_come(runs: Runs, wanted: Wanted) -> Iterator[Check]:
-    """Yields the runs that may yet queue a job which is asked for by name.
-
-    Any may queue a match for a wildcard. Or the job has passed in another run of the workflow,
-    and then even a run that is blocked has yet to do it.
-    """
-    if not wanted.is_by_name:
-        return
+def never_ran(runs: Runs, standing: Checks, wanted: Wanted) -> Iterator[Check]:
+    """Yields, as blocked, the wanted jobs that were skipped after a failure which a filter excuses."""
+    # By name, since a failure that was replaced by another has not been mended.
+    unmended = having(standing, "failed", "cancelled", "running")
+    excused = {
+        (each.workflow, each.child, each.name) for each in unmended if not wanted.includes(each)
+    }
     for run in runs:
-        kin = jobs_of(each for each in runs if each.workflow_id == run.workflow_id)
-        expected = set(names(wanted.among(having(kin, "passed")))).difference(names(run.jobs))
-        is_shown = wanted.among(having(run.jobs, "running"))
-        if is_going(run) and (wanted.has_wildcard or expected) and not is_shown:
-            yield run.check._replace(state="running", role=run.role)
-        elif expected:
-            yield from having([run.check], "blocked")
+        broken = having([run.check, *run.jobs], "failed", "cancelled")
+        causes = [each for each in broken if (each.workflow, each.child, each.name) in excused]
+        if not causes:
+            continue
+        cause = min(causes, key=lambda check: check.ended)
+        later = jobs_of(
+            each for each in runs if lane(each) == lane(run) and each.order > run.order
+        )
+        ran_later = {(job.child, job.name) for job in later if job.state != "skipped"}
+        for job in wanted.among(having(run.jobs, "skipped")):
+            was_left_out = job.conclusion in ("skipped", "") and not job.is_optional
+            is_after = cause.is_run or max(job.began, job.ended) >= cause.ended
+            if was_left_out and is_after and (job.child, job.name) not in ran_later:
+                obstacle = f"was skipped after {quoted(cause.name)} ended as {cause.conclusion}"
+                yield job._replace(state="blocked", obstacle=obstacle)
+
+
+def to_come(runs: Runs, standing: Checks, base_runs: Runs, wanted: Wanted) -> Iterator[Check]:
+    """Yields the runs that have not queued a wanted job, and may yet, or never will.
+
+    A job is only listed once those that it needs have ended. So a run is taken to have the jobs of
+    its workflow's other runs, and any run may have a match for a wildcard.
+    """
+    standing_ids = {check.id for check in standing}
+    judged_ids = {check.id for check in wanted.among(standing)}
+    by_workflow = group_by(runs, lambda run: run.workflow_id)
+    for run in runs:
+        whole = run.check._replace(role=run.role)
+        kin = by_workflow[run.workflow_id]
+        if whole.id in judged_ids or wanted.among(having(run.jobs, *UNFINISHED)):
+            continue  # It is waited for as it is.
+        if is_going(run):
+            if not is_waiting_for_us(run):  # Or the base's later jobs may be waiting for ours.
+                kin = kin + [each for each in base_runs if each.workflow_id == run.workflow_id]
+            if wanted.has_wildcard or lacks_a_job(run, kin, wanted):
+                yield whole._replace(state="running")
+        elif (
+            wanted.is_by_name
+            and is_stuck(run, standing_ids)
+            and not is_named(whole, wanted.ignored)
+        ):
+            may_hide_a_match = wanted.has_wildcard and not run.jobs
+            if may_hide_a_match or lacks_a_job(run, kin, wanted):
+                yield whole._replace(state="blocked")
+
+
+def is_stuck(run: Run, standing_ids: set[str]) -> bool:
+    """Whether a run is held, or broke with no job to blame, and nothing has replaced it."""
+    if run.check.state == "blocked":
+        return any(
+            each.id in standing_ids for each in having([run.check, *run.jobs], "blocked")
+        )
+    return run.check.state in ("failed", "cancelled") and run.check.id in standing_ids
+
+
+def lacks_a_job(run: Run, kin: Runs, wanted: Wanted) -> bool:
+    """Whether other runs have a wanted job that this one does not list, expanded or not."""
+    listed = set(names(run.jobs))
+    unexpanded = {stem for name in listed for stem in stems(name)}
+    expected = set(names(wanted.among(jobs_of(kin)))) - unexpanded
+    return any(listed.isdisjoint(stems(name)) for name in expected)
+
+
+def telling_passes(count: Count) -> Checks:
+    """Returns the passed checks that can make green."""
+    wanted = count.wanted
+    passed = having(count.judged, "passed")
+    if not wanted.is_by_name:
+        passed = [check for check in passed if check.role != "side"]
+    # Where the real CI was skipped whole, as for a draft, a labeller's pass says nothing.
+    real = [run for run in count.runs if run.trigger in ("push", "pull request")]
+    was_skipped = real and all(map(was_skipped_whole, real))
+    if not was_skipped or (wanted.named and not wanted.has_wildcard):
+        return passed
+    chores = [run for run in count.runs if run.trigger in ("target", "review")]
+    chore_ids = {check.id for check in wholes(chores) + jobs_of(chores)}
+    return [check for check in passed if check.id not in chore_ids]
+
+
+def was_skipped_whole(run: Run) -> bool:
+    return run.check.state == "skipped" and all(job.conclusion == "skipped" for job in run.jobs)
 
 
 def missing_names(
@@ -2695,7 +2859,8 @@ class ChecksState(NamedTuple):
 
 def checks_state(case: Case, ci: CI) -> ChecksState:
     count = count_of(ci, case.snapshot, case.wait.subject, case.wait.filters)
-    settles_in = time_to_settle(case, ci, count)  # At every poll, to keep its timer going.
+    # At every poll, to keep their timers going.
+    settles_in = max(time_to_settle(case, ci, count), time_for_gap(case, count))
     since = since_for_checks(case.wait)
     has_begun = not_before(
         latest_start(count.judged + count.wanted.among(wholes(count.runs))), since
@@ -2715,7 +2880,8 @@ def checks_state(case: Case, ci: CI) -> ChecksState:
         overall = green_or_no_verdict(case, ci, count, settles_in)
     elif not running:
         says = f"no check has begun since {format_time(since)}"
-        overall = no_verdict(case, Kind.NO_CHECKS, says, about=since)
+        kind = Kind.NOT_BEGUN if count.judged else Kind.NO_CHECKS
+        overall = no_verdict(case, kind, says, about=since)
     # Some apps update a check in place, so that one id can fail twice.
     withdrawn = {
         case.key(Kind.RED, check.id)
@@ -2804,7 +2970,11 @@ def time_to_settle(case: Case, ci: CI, count: Count) -> float:
         starts += [check.began for check in count.visible]
     since = since_for_checks(case.wait)
     began = min((each for each in starts if since <= each < NEVER), default=revised_at)
-    secs = settings.grace if is_more_due(ci, count) else settings.settle
+    secs = (
+        settings.grace
+        if is_more_due(ci, count) or may_lack_required(case, ci)
+        else settings.settle
+    )
     if subject.pr:
         return case.timers.left_after(max(began, revised_at), secs)
     left = case.timers.left_after(began, secs)
@@ -2813,6 +2983,25 @@ def time_to_settle(case: Case, ci: CI, count: Count) -> float:
         ended = max(check.ended for check in wholes(count.runs))
         left = max(left, case.timers.left_after(ended, settings.settle / 3))
     return left
+
+
+def time_for_gap(case: Case, count: Count) -> float:
+    """Returns how long a next job may yet take to appear, where its run cannot show the gap.
+
+    A run that is between two jobs is waited for. But an ignored job, or ours, keeps it going anyway.
+    """
+    ends = []
+    for run in count.runs:
+        ignored = (is_named(job, count.wanted.ignored) for job in having(run.jobs, "running"))
+        if is_waiting_for_us(run) or any(ignored):
+            ends += [job.ended for job in run.jobs if job.ended < NEVER]
+    return case.timers.left_after(max(ends), case.settings.settle / 3) if ends else 0
+
+
+def may_lack_required(case: Case, ci: CI) -> bool:
+    """Whether the host blocks the merge by rules that cannot be read, which may name a late check."""
+    is_blocked = case.open_pull is not None and case.open_pull.mergeability == "blocked"
+    return is_blocked and ci.required.refusal is not None
 
 
 def is_more_due(ci: CI, count: Count) -> bool:
@@ -2838,10 +3027,9 @@ def lacks_workflows(ci: CI, count: Count) -> bool:
 def green_or_no_verdict(case: Case, ci: CI, count: Count, settles_in: float) -> Fact | None:
     """With nothing running and nothing failed, returns which it is. None if hidden checks run."""
     wanted = count.wanted
-    passed = having(count.judged, "passed")
-    has_passed = any(check.role != "side" or wanted.is_by_name for check in passed)
+    passed = telling_passes(count)
     # If all that was asked for by name has run, a conflict has held nothing back.
-    has_all_named = has_passed and wanted.is_by_name and not wanted.has_wildcard
+    has_all_named = bool(passed) and wanted.is_by_name and not wanted.has_wildcard
     mergeability = None if has_all_named else mergeability_if_it_stops_ci(case, count.tests)
     activity = len(count.must_end), len(passed)
 
@@ -2850,15 +3038,15 @@ def green_or_no_verdict(case: Case, ci: CI, count: Count, settles_in: float) -> 
     )
     if any(stopped):
         return no_verdict(case, Kind.CHECKS_BLOCKED, stopped.says(), stopped.about(), activity)
-    if not has_passed:
-        return no_verdict(
-            case, Kind.NO_CHECKS, f"nothing has tested {case.commit}", None, activity
-        )
     if ci.hidden and ci.hidden.is_running and case.timers.left("hidden", IDLE_SECS) > 0:
         return None
     if ci.hidden:
         says = f"CI is blocked: {ci.hidden.reason}"
         return no_verdict(case, Kind.CHECKS_BLOCKED, says, "hidden", activity)
+    if not passed:
+        return no_verdict(
+            case, Kind.NO_CHECKS, f"nothing has tested {case.commit}", None, activity
+        )
 
     if mergeability == "computing":  # A conflict may yet prove why the real CI is missing.
         settles_in = max(settles_in, case.timers.left("conflict", case.settings.grace))
@@ -2926,7 +3114,8 @@ def runs_state(case: Case, ci: CI) -> RunsState:
     ]
     # One that only gathers outside statuses will do only if there is no other.
     runs = [run for run in runs if not run.is_outside] or runs
-    awaited = [run for run in runs if is_awaited(run, case.wait) and has_a_say(run, runs)]
+    with_a_say = [run for run, left in zip(runs, what_is_left(runs)) if has_a_say(run, left)]
+    awaited = [run for run in with_a_say if is_awaited(run, case.wait)]
     finished = finished_runs(case, awaited)
     facts = [
         case.fact(Kind.RUN, f"{quoted(check.name)} finished ({check.conclusion})", check.id)
@@ -2968,12 +3157,11 @@ def is_awaited(run: Run, wait: Wait) -> bool:
     return is_called_so and not_before(run.check.began, since_for_checks(wait))
 
 
-def has_a_say(run: Run, runs: Runs) -> bool:
-    """Whether a run's own result still says something, given the other runs."""
-    left = {check.state for check in unreplaced(without_yielded(run, runs), runs)}
+def has_a_say(run: Run, left: Checks) -> bool:
+    """Whether a run's own result still says something, given what other runs have left of it."""
     if run.check.state in ("failed", "cancelled"):
-        left &= {"failed", "cancelled"}
-    return run.check.state != "skipped" and bool(left - {"skipped"})
+        return bool(having(left, "failed", "cancelled"))
+    return run.check.state != "skipped" and any(check.state != "skipped" for check in left)
 
 
 # -- Which failures to show first. A result has room for three logs, and one bug can fail twelve legs
@@ -3524,7 +3712,7 @@ def gates_of(
     is_read = merging is not None and not merging.is_changing
     has_events = (talk and talk.events) or (reviews and reviews.events)
     # The author filters can excuse a review or a thread only if the host would merge over it.
-    host_agrees = would_merge(case, pull)
+    host_agrees = would_merge(case, pull, checks)
     return [
         gate(Kind.DRAFT, pull.draft),
         gate(Kind.CONFLICT, pull.mergeability == "conflict"),
@@ -3551,6 +3739,7 @@ def checks_gates(checks: ChecksState | None, mismatch: Fact | None) -> Gates:
         gate(Kind.RED, checks.failed),
         gate(Kind.CHECKS_BLOCKED, checks.has_ripe(Kind.CHECKS_BLOCKED) or is_blocked_too),
         gate(Kind.NO_CHECKS, checks.has_ripe(Kind.NO_CHECKS)),
+        gate(Kind.NOT_BEGUN, checks.has_ripe(Kind.NOT_BEGUN)),
         gate(Kind.CHECKS_PENDING, not is_over, "another's"),
     ]
 
@@ -3559,10 +3748,17 @@ def open_threads(merging: Merging) -> list[Thread]:
     return [thread for thread in merging.threads if not thread.is_resolved]
 
 
-def would_merge(case: Case, pull: PullRequest) -> bool:
-    """Whether the host would merge it. An optional check matters unless the filters excuse some."""
-    is_excused = any(map(case.wait.filters.get, CHECK_FILTERS))
-    return pull.mergeability == "mergeable" or (pull.mergeability == "unstable" and is_excused)
+def would_merge(case: Case, pull: PullRequest, checks: ChecksState | None) -> bool:
+    """Whether the host would merge it, with no optional check against that which we cannot explain."""
+    ci = case.snapshot.checks
+    if pull.mergeability != "unstable" or not checks or not ci:
+        return pull.mergeability == "mergeable"
+    wanted = checks.counted.wanted
+    if wanted.is_by_name or wanted.ignored:
+        return True
+    # A cancelled job keeps it unstable for good, even after its twin has passed.
+    cancelled = having(wholes(ci.runs) + jobs_of(ci.runs), "cancelled")
+    return bool(cancelled) and checks.has_ripe(Kind.GREEN)
 
 
 def objection_gate(case: Case, reviews: ReviewsState | None, host_agrees: bool) -> Gate:
@@ -3647,7 +3843,14 @@ def blockers_of(gates: Gates) -> list[Kind]:
 # -- What each condition reads from the gates
 
 # pr_mergeable asks only the checks and the host. Where there are no checks, the host's word will do.
-MERGEABLE_GATES = Kind.DRAFT, Kind.RED, Kind.CHECKS_BLOCKED, Kind.CHECKS_PENDING, Kind.OTHER
+MERGEABLE_GATES = [
+    Kind.DRAFT,
+    Kind.RED,
+    Kind.CHECKS_BLOCKED,
+    Kind.NOT_BEGUN,
+    Kind.CHECKS_PENDING,
+    Kind.OTHER,
+]
 STALL_CAUSES = [
     Kind.CONFLICT,
     Kind.EJECTED,
@@ -4144,7 +4347,7 @@ def checks_details(case: Case, checks: ChecksState, causes: Causes) -> Object:
         state = "failure"
     elif checks.has_ripe(Kind.GREEN):
         state = "success"
-    elif checks.has_ripe(Kind.NO_CHECKS):
+    elif checks.has_ripe(Kind.NO_CHECKS) or checks.has_ripe(Kind.NOT_BEGUN):
         state = "none"
     unfinished = names(having(count.judged, *UNFINISHED)) + count.missing
     details = {
@@ -4165,8 +4368,10 @@ def checks_details(case: Case, checks: ChecksState, causes: Causes) -> Object:
 
 def notes_on(case: Case, count: Count) -> Iterator[str]:
     """Yields what a reader should know of the checks that the verdict does not say."""
-    if case.snapshot.checks:
-        yield case.snapshot.checks.note
+    if ci := case.snapshot.checks:
+        yield ci.note
+        if ci.required.refusal and may_lack_required(case, ci):
+            yield ci.required.refusal
     left_out = count.left_out
     if any(check.state != "skipped" for check in count.visible):  # Else they are all that ran.
         left_out = having(left_out, "failed")
@@ -4303,10 +4508,11 @@ def next_of(case: Case, standing: Standing, deciding: Facts, has_events: bool) -
         words = f"Deal with the events ({caution}); then {lower_first(words)}"
     step = Step(words)
     if kind.value.before_call:
-        # A chain drops a pull request's sha, and would judge the very commit that was just refused.
+        # `after` keeps the sha by itself. It is spelt out, for the agent to change if it has amended.
         selector = non_empty(sha=case.wait.subject.sha) if kind is Kind.HEAD_MISMATCH else None
         step = start_step(words + kind.value.before_call, after=case.wait.id, selector=selector)
-    awaits_rerun = kind.word == "checks_failed" and bool(standing.running) and not reruns
+    is_later = any(check.rerun_is_later for check in all_failures(standing))
+    awaits_rerun = kind.word == "checks_failed" and is_later and not reruns
     return Next([step, *afterthoughts(case, kind, awaits_rerun)], commands)
 
 
@@ -5080,6 +5286,7 @@ def by_id(rows: Iterable[Field]) -> Fields:
 
 PAGE_SIZE = 100
 MAX_PAGES = 100
+BASE_SECS = 1  # How long a failure waits for what the base says of it.
 LOG_SECS = 5
 CUT_SHORT = "[The log could not be read to its end in time.]"
 PLAINLY = Ask()
@@ -5143,7 +5350,7 @@ class Provider(ABC):
         """Returns a selector's keys for the pull request whose CI job this is, if it is one."""
 
     @abstractmethod
-    def open_pulls(self, branch: str, source_project: str) -> list[int]:
+    def open_pulls(self, branch: str, source_project: str, ask: Ask = PLAINLY) -> list[int]:
         """Returns the numbers of the open pull requests from a branch, the newest first."""
 
     @abstractmethod
@@ -5225,7 +5432,7 @@ class Provider(ABC):
             rows += found
             # An ETag covers one page, and a 304 need not repeat Link. So a full page that is
             # unchanged may have gained a successor.
-            if not reply.next_page and len(found) < PAGE_SIZE:
+            if self.needs.is_brief or (not reply.next_page and len(found) < PAGE_SIZE):
                 break
             if number > MAX_PAGES:
                 raise too_many_pages(url)
@@ -5346,14 +5553,21 @@ class Provider(ABC):
             return None
         if not head.pull:
             return self.read_checks(head)
-        on_base = Worker(self.checks_elsewhere, head.pull.base)
-        return self.read_checks(head)._replace(on_base=on_base.result())
+        reading_base = Worker(self.count_elsewhere, head.pull.base)
+        ci = self.read_checks(head)
+        has_failed = having(wholes(ci.runs) + jobs_of(ci.runs) + ci.others, "failed")
+        try:
+            base = reading_base.result(time.monotonic() + BASE_SECS if has_failed else None)
+        except TimeoutError:  # A hint must not delay red.
+            return ci
+        return ci._replace(on_base=base.ours, base_runs=base.runs) if base else ci
 
-    def checks_elsewhere(self, ref: str = "", sha: str = "") -> Checks:
-        """Returns what counts on the base, or on a queue's commit. Empty if it cannot be read."""
+    def count_elsewhere(self, ref: str = "", sha: str = "") -> Count | None:
+        """Returns a brief count of the base's checks, or a whole one of a queue's commit's."""
         subject = self.subject._replace(pr=0, ref=ref, sha=sha)
-        snapshot = type(self)(subject, self.client, Needs({"checks"}), is_side_read=True).read()
-        return count_of(snapshot.checks, snapshot, subject, {}).ours if snapshot.checks else []
+        needs = Needs({"checks"}, is_brief=bool(ref))
+        snapshot = type(self)(subject, self.client, needs, is_side_read=True).read()
+        return count_of(snapshot.checks, snapshot, subject, {}) if snapshot.checks else None
 
     # -- Why checks failed
 
@@ -5390,14 +5604,29 @@ class Provider(ABC):
 
         def pieces() -> Iterator[bytes]:
             try:
-                yield from self.client.wire().download(
-                    self.account.api + check.log_path, deadline
-                )
+                yield from self.log_once_it_is_there(check, deadline)
             except Failure:
                 ending.append(CUT_SHORT)
 
         found = excerpt(log_lines(pieces()), step.began, self.client.settings.redact)
         return joined("\n", found, *ending) if found else ""
+
+    def log_once_it_is_there(self, check: Check, deadline: float) -> Iterator[bytes]:
+        """Yields a job's log, which may not be found for a second or two after the job has ended."""
+        url = self.account.api + check.log_path
+        while True:
+            try:
+                yield from self.client.wire().download(url, deadline)
+                return
+            except Failure as failure:
+                age = self.account.host_time() - check.ended
+                if (
+                    failure.kind != "not_found"
+                    or not -2 < age < 4
+                    or time.monotonic() > deadline
+                ):
+                    raise
+            time.sleep(0.5)
 
 
 def url_path(name: str, safe: str = "/") -> str:
@@ -5514,6 +5743,9 @@ class GitHub(Provider):
         "changes_requested": "changes_requested",
     }
     INSIDERS = "OWNER", "MEMBER", "COLLABORATOR"
+    MAX_RUNS = (
+        1000  # Of one commit. Older runs are not listed, nor are the checks of older suites.
+    )
 
     @property
     def repo(self) -> str:
@@ -5532,15 +5764,22 @@ class GitHub(Provider):
 
     @staticmethod
     def keys_of_job(env: Object) -> Object | None:
+        try:
+            path = env.get("GITHUB_EVENT_PATH")
+            event = json.loads(Path(path).read_bytes()) if path else {}
+        except (OSError, ValueError):
+            raise invalid("GITHUB_EVENT_PATH names no file of JSON. Name a target.") from None
+        pull = Field(event, "GITHUB_EVENT_PATH").at("pull_request")
         found = re.fullmatch(r"refs/pull/(\d+)/\w+", env.get("GITHUB_REF", ""))
-        return {"pr": found[1]} if found else None
+        number = found[1] if found else pull.number("number")
+        return non_empty(pr=number, sha=pull.text("head.sha")) if number else None
 
     # -- Subjects
 
-    def open_pulls(self, branch: str, source_project: str) -> list[int]:
+    def open_pulls(self, branch: str, source_project: str, ask: Ask = PLAINLY) -> list[int]:
         owner = source_project.partition("/")[0]  # Without it, the filter is ignored.
         path = f"{self.repo}/pulls?state=open&head={owner}:{quote(branch, safe='')}"
-        return [row.number("number") for row in self.rows(path)]
+        return [row.number("number") for row in self.rows(path, ask)]
 
     def resolve(self, revision: str, freshness: Freshness = EACH_POLL) -> str:
         # The JSON would hold the whole diff, so this asks for the bare id.
@@ -5620,7 +5859,21 @@ class GitHub(Provider):
             # The host would not say so unless the required checks that we cannot see had passed.
             unseen = dict(required.checks).keys() - names(others + jobs_of(ci.runs))
             others += [Check(name, name, "passed") for name in sorted(unseen)]
-        return ci._replace(others=others, required=required)
+        return ci._replace(
+            runs=self.kept_apart(ci.runs, head), others=others, required=required
+        )
+
+    def kept_apart(self, runs: Runs, head: Head) -> Runs:
+        """Lets no run replace another if the branch has two pull requests. Nothing says whose it is."""
+        of_pulls = {run.id: run.workflow_id for run in runs if run.trigger in BY_PULL_REQUEST}
+        source = head.record.text("head.repo.full_name")
+        if not source or len(set(of_pulls.values())) == len(
+            of_pulls
+        ):  # There is no need to ask.
+            return runs
+        if len(self.open_pulls(head.record.text("head.ref"), source, Ask(TO_DECIDE))) < 2:
+            return runs
+        return [run._replace(pull=run.id) if run.id in of_pulls else run for run in runs]
 
     def commit_ci(self, sha: str) -> CI:
         """Reads the three lists side by side."""
@@ -5643,15 +5896,18 @@ class GitHub(Provider):
             runs = []
         if check_runs is None:
             ci = self.without_check_runs(sha, runs, statuses.result())
-            return ci._replace(listed_at=self.first_page(runs_path))
-        attempts, others = self.joined_to_runs(check_runs, runs)
-        return CI(
-            attempts,
-            others + statuses.result(),
-            runs_may_be_late=True,
-            listed_at=self.first_page(checks_path),
-            note=note,
-        )
+            ci = ci._replace(listed_at=self.first_page(runs_path))
+        else:
+            attempts, others = self.joined_to_runs(check_runs, runs)
+            listed_at = self.first_page(checks_path)
+            ci = CI(attempts, others + statuses.result(), listed_at=listed_at, note=note)
+        suites = {row.number("check_suite.id") for row in check_runs or ()}
+        if max(len(runs), len(suites)) >= self.MAX_RUNS:
+            why = (
+                "GitHub lists only the newest 1,000 runs of a commit, so wait on a run instead"
+            )
+            ci = ci._replace(hidden=Hidden(False, why))
+        return ci._replace(runs_may_be_late=True)
 
     def joined_to_runs(self, check_runs: Fields, runs: Fields) -> tuple[Runs, Checks]:
         """Returns the runs, each with the jobs of its check suite, and the checks that are left."""
@@ -5663,17 +5919,22 @@ class GitHub(Provider):
             posted += [row for row in suite if is_posted(row, run)]
             attempts += self.attempts(run, [row for row in suite if not is_posted(row, run)])
         left = [row for suite in by_suite.values() for row in suite]
+        if (
+            self.needs.is_brief and len(runs) == PAGE_SIZE
+        ):  # These may be of any run on the next page.
+            left = [row for row in left if not is_job(row)]
         return attempts, self.standing_alone(left, posted)
 
     def without_check_runs(self, sha: str, runs: Fields, statuses: Checks) -> CI:
         """Returns what a fine-grained token can see, which cannot be given check runs at all."""
+        if self.needs.is_brief:  # Each run takes a request.
+            runs = [run for run in runs if run.text("event") == "push"][:5]
         attempts = [attempt for run in runs for attempt in self.attempts(run, self.jobs(run))]
         return CI(
             attempts,
             statuses,
             hidden=self.hidden_checks(sha, wholes(attempts) + jobs_of(attempts) + statuses),
             lacks_apps=True,
-            runs_may_be_late=True,
             note="Check runs are refused to this token, so other apps' checks could not be listed.",
         )
 
@@ -5691,7 +5952,7 @@ class GitHub(Provider):
                 raise
             return Hidden(False, f"{why} refused too")
         state = answer.word_if_any("object.statusCheckRollup.state") or "missing"
-        if state == "SUCCESS":
+        if state == "SUCCESS" or (state == "missing" and not visible):
             return None
         return Hidden(state in ("PENDING", "EXPECTED"), f"{why} {state}")
 
@@ -5794,9 +6055,15 @@ class GitHub(Provider):
         check = self.concluded(check, conclusion, row.at("updated_at"))
         if obstacle := self.awaited_approval(row, conclusion):
             check = check._replace(state="blocked", obstacle=obstacle)
-        elif is_over:  # GitHub refuses a re-run until then.
-            check = check._replace(rerun=self.command(f"run rerun {row.id}", "--failed"))
-        is_scan = path.startswith("dynamic/github-code-scanning/")  # It shares Copilot's event.
+        elif (
+            event != "dynamic"
+        ):  # GitHub refuses to re-run its own runs, and any other until it ends.
+            rerun = self.command(f"run rerun {row.id}", "--failed")
+            check = check._replace(rerun=rerun if is_over else "", rerun_is_later=not is_over)
+        # These share their event with Copilot's review.
+        is_scan = path.startswith(
+            ("dynamic/github-code-scanning/", "dynamic/github-code-quality/")
+        )
         return Run(
             row.id,
             check,
@@ -5807,6 +6074,10 @@ class GitHub(Provider):
             branch=re.sub("^refs/.*", "", row.text("head_branch")),
             created=row.time("created_at"),
             path=path,
+            # It lists every open pull request from its branch, unless that is a fork's.
+            pull=row.id
+            if len(row.any_rows("pull_requests")) > 1 and event.startswith("pull_request")
+            else 0,
             reviewer="Copilot" if "/copilot-pull-request-reviewer" in path else None,
             proves_ci_started=event == "pull_request",
         )
@@ -5818,7 +6089,9 @@ class GitHub(Provider):
         own_id = self.own_job(row)
         jobs = []
         for each in by_id(job_rows):
-            job = self.job(each)._replace(rerun=whole.rerun, is_own=each.id == own_id)
+            job = self.job(each)._replace(
+                rerun=whole.rerun, rerun_is_later=whole.rerun_is_later, is_own=each.id == own_id
+            )
             is_held = whole.state == "blocked" and each.text("status") == "waiting"
             jobs += blocked([job], whole.obstacle) if is_held else [job]
         if row.number("run_attempt") < 2:
@@ -5837,7 +6110,7 @@ class GitHub(Provider):
         """Returns an obstacle if only people can let a run go on. A timer lets it go by itself."""
         if conclusion == "action_required":
             return "awaits a maintainer's approval"
-        if run.text("status") != "waiting":
+        if run.text("status") != "waiting" or self.needs.is_brief:
             return None
         path = f"{self.repo}/actions/runs/{run.id}/pending_deployments"
         held = self.rows_if_allowed(path, Ask(null_if=(403, 404), endpoint="deployments"))
@@ -5865,9 +6138,13 @@ class GitHub(Provider):
         """Reads rulesets and classic protection. A stacked pull request obeys its stack's base."""
         base = url_path(head.record.text("stack.base.ref", "base.ref"))
         ask = Ask(SELDOM, null_if=(403, 404))
-        rules = self.rows(f"{self.repo}/rules/branches/{base}", ask)
+        rules = self.rows_if_allowed(f"{self.repo}/rules/branches/{base}", ask)
         # Classic protection's own endpoint is for admins, but the branch's record has this.
         branch = self.get(f"{self.repo}/branches/{base}", ask)
+        refusal = None
+        if rules is None or not branch:
+            refusal = "The base's rules need Metadata: read and Contents: read, so a required check may be missing."
+        rules = rules or []
         classic = branch.at("protection.required_status_checks")
         apps = {name.text(): 0 for name in classic.any_rows("contexts")}
         for row in classic.any_rows("checks"):
@@ -5881,7 +6158,7 @@ class GitHub(Provider):
         threads = any(
             rule.flag("parameters.required_review_thread_resolution") for rule in rules
         )
-        return Required(unique(checks), workflows, threads)
+        return Required(unique(checks), workflows, threads, refusal)
 
     # -- Why a check failed
 
@@ -5994,8 +6271,8 @@ class GitHub(Provider):
         if merging.auto_merge:  # It has been set to join again.
             return merging
         sha = timeline[-1].word_if_any("beforeCommit.oid")
-        tested = self.checks_elsewhere(sha=sha) if sha else []
-        return merging._replace(ejection=Ejection(reason, sha, tested))
+        tested = self.count_elsewhere(sha=sha) if sha else None
+        return merging._replace(ejection=Ejection(reason, sha, tested.ours if tested else []))
 
     def parent(self, record: Field) -> Parent | None:
         """Returns the pull request that this is stacked on. A lasting branch has had several."""
@@ -6211,13 +6488,15 @@ class GitLab(Provider):
         if "CI_MERGE_REQUEST_IID" not in env:
             return None
         project = env.get("CI_MERGE_REQUEST_PROJECT_PATH")  # The job may be in a fork.
-        return non_empty(repo=project, pr=env["CI_MERGE_REQUEST_IID"])
+        # The first is set where the pipeline runs on a merge with the base.
+        sha = env.get("CI_MERGE_REQUEST_SOURCE_BRANCH_SHA") or env.get("CI_COMMIT_SHA")
+        return non_empty(repo=project, pr=env["CI_MERGE_REQUEST_IID"], sha=sha)
 
     # -- Subjects
 
-    def open_pulls(self, branch: str, source_project: str) -> list[int]:
+    def open_pulls(self, branch: str, source_project: str, ask: Ask = PLAINLY) -> list[int]:
         path = f"{self.repo}/merge_requests?state=opened&source_branch={quote(branch, safe='')}"
-        rows = self.rows(path, Ask(null_if=[403]))
+        rows = self.rows(path, ask._replace(null_if=[403]))
         if not rows:
             return []
         source = self.get(
@@ -6306,17 +6585,24 @@ class GitLab(Provider):
         else:
             rows = self.rows(path)
             branches = {}
-        if subject.ref and not self.is_side_read:  # Its merge request's pipelines count too.
-            branch = re.sub("^heads/", "", subject.ref)
-            for number in self.open_pulls(branch, subject.project)[:1]:
+        branch = re.sub("^heads/", "", subject.ref)
+        if (
+            self.needs.is_brief
+        ):  # The branch's newest, and the one that gathers outside statuses.
+            pushes = [row for row in by_id(rows) if self.trigger(row) == "push"]
+            rows = list(
+                {self.lane(row): row for row in pushes if row.text("ref") == branch}.values()
+            )
+        elif branch:  # The pipelines of its merge requests count too.
+            for number in self.open_pulls(branch, subject.project):
                 listed = self.rows(f"{self.repo}/merge_requests/{number}/pipelines")
                 rows += self.testing(head.sha, listed)
-                branches[number] = subject.ref
-        own = {f"refs/merge-requests/{number}": name for number, name in branches.items()}
-        runs = [
-            run._replace(branch=own.get(run.branch, run.branch))
-            for run in side_by_side(self.run, self.worth_reading(by_id(rows)))
-        ]
+                branches[number] = branch
+        numbers = {f"refs/merge-requests/{number}": number for number in branches}
+        runs = []
+        for run in side_by_side(self.run, self.worth_reading(by_id(rows))):
+            number = numbers.get(run.branch, 0)
+            runs.append(run._replace(branch=branches.get(number, run.branch), pull=number))
         return ci_of(runs, self.first_page(path))
 
     def trigger(self, pipeline: Field) -> Trigger:
@@ -6391,16 +6677,20 @@ class GitLab(Provider):
             url=row.text("web_url", "target_url"),
             began=row.time("started_at", "created_at", default=NEVER),
             summary=summary_of(row, "yaml_errors", "failure_reason", "description"),
-            obstacle="awaits a manual start",
+            obstacle="awaits a manual start"
+            if status == "manual"
+            else f"ended as {quoted(status)}",
             step=row.text("stage"),
             is_behind=status == "created",
             shown_at=row.url,
         )
         if check.state == "running":
             return check
+        # A skipped job has no time. It is skipped as late as can be, once those before it have ended.
+        unstated = NEVER if status == "skipped" else check.began
         return check._replace(
             conclusion=self.CONCLUSIONS.get(status, status),
-            ended=row.time("finished_at", "updated_at", default=check.began),
+            ended=row.time("finished_at", "updated_at", default=unstated),
         )
 
     def run(self, row: Field, depth: int = 0, name: str = "pipeline") -> Run:
@@ -6417,7 +6707,7 @@ class GitLab(Provider):
         if whole.state == "passed" and having(jobs, "failed"):
             whole = whole._replace(state="failed")
         if whole.state == "running":
-            jobs = [job._replace(rerun="") for job in jobs]
+            jobs = [job._replace(rerun="", rerun_is_later=True) for job in jobs]
         event, branch = self.lane(row)
         began = max(whole.began, latest_start(jobs))  # A retry makes new jobs.
         return Run(
@@ -6514,7 +6804,7 @@ class GitLab(Provider):
         check = self.check(f"job-{row.id}", row.name(), row)
         check = check._replace(is_executing=row.word("status") == "running")
         if check.is_behind and self.state(pipeline) not in UNFINISHED:
-            return skipped(check)  # It was never reached, and stays `created`.
+            check = skipped(check)  # It was never reached, and stays `created`.
         is_forgiven = self.state(pipeline) == "passed" and check.state != "failed"
         return as_optional(check) if is_forgiven or row.flag("allow_failure") else check
 
@@ -6621,12 +6911,21 @@ class GitLab(Provider):
                 author = row.text("user.username") or "ghost"
                 key = joined(" ", author, row.text("approved_at"))  # Newer servers say when.
                 at = row.time("approved_at", default=0)
-                latest[author] = Stance(key, author, self.is_bot(row.at("user")), state, at=at)
+                commit = self.head_at(at) if at and self.subject.sha else ""
+                latest[author] = Stance(
+                    key, author, self.is_bot(row.at("user")), state, commit, at=at
+                )
         stances = list(latest.values())
         # A change request outlives its reviewer, and then has no name.
         if head.record.text("detailed_merge_status") == "requested_changes" and not objections:
             stances.append(Stance(NAMELESS, "", False, "changes_requested"))
         return stances
+
+    def head_at(self, moment: float) -> str:
+        """Returns the commit that had been pushed last at a time, or if none had, git's null id."""
+        versions = self.rows(f"{self.pull_path}/versions")  # The newest first.
+        earlier = (row for row in versions if row.time("created_at") <= moment)
+        return next((row.word("head_commit_sha") for row in earlier), "0" * 40)
 
     # -- Notes
 
@@ -6707,6 +7006,7 @@ def is_train(pipeline: Field) -> bool:
 
 def as_optional(check: Check) -> Check:
     """Returns a check that may fail, or need not be started, so that it cannot block green."""
+    check = check._replace(is_optional=True)
     return check if check.state in ("passed", "running") else skipped(check)
 
 
@@ -7440,8 +7740,7 @@ def subject_asked(arguments: Object, previous: Subject, settings: Settings) -> S
     """Returns the subject that wait_start names. All that goes into an address is checked here."""
     keys = {**arguments.get("selector", {}), **non_empty(provider=arguments.get("provider"))}
     if previous.project and keys.keys() <= {"sha", "provider"}:
-        # A chain follows a pull request through pushes, so that sha is not inherited.
-        return previous._replace(sha=keys.get("sha", "" if previous.pr else previous.sha))
+        return previous._replace(sha=keys.get("sha", previous.sha))
     if "url" in keys:
         keys = with_url_parsed(keys, settings)
     project = project_in(keys) or previous.project
@@ -7489,7 +7788,7 @@ def new_wait(arguments: Object, previous: Wait | None, settings: Settings) -> Wa
         Memory(wait_id, now),
     )
     old = previous or blank
-    subject = subject_asked(arguments, old.subject, settings)
+    subject = subject_asked(arguments, inherited_subject(old), settings)
     conditions = conditions_asked(arguments, subject, old.conditions)
     filters = dict(old.filters)
     if "events" in parts_for(old.conditions) - parts_for(conditions):
@@ -7504,6 +7803,20 @@ def new_wait(arguments: Object, previous: Wait | None, settings: Settings) -> Wa
     if identity(old.subject) != identity(subject):
         return wait
     return continuing(old, wait, arguments.get("afresh", False))
+
+
+def inherited_subject(previous: Wait) -> Subject:
+    """Returns the subject of a wait's successor, which follows a pull request's pushes.
+
+    But a sha stays until it has been judged, or the chain would pass a commit that was never pushed.
+    """
+    subject = previous.subject
+    outcome = previous.outcome
+    was_head = outcome.details.get("head_sha", "").startswith(subject.sha)
+    has_result = outcome.status in ("satisfied", "failed")
+    is_unfinished = not has_result and "pending" in outcome.details.get("checks", {})
+    was_judged = was_head and not is_unfinished and outcome.reason != "head_mismatch"
+    return subject._replace(sha="") if subject.pr and was_judged else subject
 
 
 def identity(subject: Subject) -> Subject:
@@ -7922,7 +8235,7 @@ class Checkout:
         if not sha:
             raise invalid("The checkout has no commit yet. Commit and push, or name a target.")
         if job := HOSTS[self.provider].provider.keys_of_job(self.settings.env):
-            # Such a job has a test merge checked out, unless it has checked out a branch.
+            # Where the job does not say its commit: HEAD is a test merge, unless it is on a branch.
             return {"sha": sha, **job} if branch else job
         keys = self.keys_of_branch(branch) if branch else {}
         return {**keys, "sha": sha}

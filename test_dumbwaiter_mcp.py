@@ -26,6 +26,7 @@ import collections
 import concurrent.futures
 import contextlib
 import email.utils
+import functools
 import hashlib
 import heapq
 import http.server
@@ -65,6 +66,7 @@ RUNNING = None  # The result of a job that has none yet.
 FIRST_BASE = "ba5e" * 10  # Where main stands until something lands on it.
 COPILOT = "dynamic/copilot-pull-request-reviewer/copilot-pull-request-reviewer"  # Paths of GitHub's own runs.
 CODE_SCAN = "dynamic/github-code-scanning/codeql"
+CODE_QUALITY = "dynamic/github-code-quality/codeql"
 UNKNOWN_EVENT = "invented_next_year"
 AS_IT_STANDS = "as it stands"  # A merge state that the host works out from the rest.
 
@@ -83,6 +85,7 @@ class Pull:
         self.head = self.tip = self.new_sha()
         self.state, self.draft, self.merge_state = "open", False, "blocked"
         self.created = self.updated = clock() - 3600
+        self.pushes = [Record(sha=self.head, at=self.created)]
         self.branch, self.fork_deleted, self.stars = "fix/gear#1", False, 0
         self.fork = None  # The path of the repository that holds the branch, if it is another.
         self.base = "main"
@@ -152,6 +155,7 @@ class Pull:
         self.tip, self.updated = sha or self.new_sha(), self.now()
         self.head = self.tip if landed else self.head
         self.commits.append(self.tip)
+        self.pushes.append(Record(sha=self.tip, at=self.now()))
         self.timeline.append({"__typename": "HeadRefForcePushedEvent" if forced else "PullRequestCommit"})
         return self.tip
 
@@ -629,7 +633,7 @@ class GitHubView(View):
         "/repos/([^/]+/[^/]+)/commits/(.+)/check-runs"
         sha, found = self.commit_of(project, ref), []
         actions = {"id": 15368, "slug": "github-actions"}
-        for run in self.every("runs", project, sha):
+        for run in self.every("runs", project, sha)[-1000:]:  # Only the newest suites.
             found += [self.check_run(project, job, run.id + 10**6, actions) for job in run.jobs + run.old_jobs]
         for check in self.every("checks", project, sha):
             if hasattr(check, "filed_under"):
@@ -676,7 +680,8 @@ class GitHubView(View):
 
     def run(self, run):
         result, pull = run_result(run), run.pull
-        is_listed = pull.state == "open" and pull.head == run.sha and not pull.fork  # Whoever started the run.
+        # Every open one with that head, whoever started the run.
+        listed = [each for each in self.fake.pulls if (each.state, each.head, each.fork) == ("open", run.sha, None)]
         return {
             "id": run.id,
             "name": run.name,
@@ -688,7 +693,7 @@ class GitHubView(View):
             **self.progress(result or (RUNNING if run.jobs else "queued")),
             "check_suite_id": run.id + 10**6,
             "run_attempt": run.attempt,
-            "pull_requests": [{"number": pull.number}] if is_listed else [],
+            "pull_requests": [{"number": each.number} for each in listed],
             "created_at": self.time(run.at),
             "run_started_at": self.time(run.started),
             "updated_at": self.time(run_updated(run)),
@@ -702,7 +707,8 @@ class GitHubView(View):
         "/repos/([^/]+/[^/]+)/actions/runs"
         runs = reversed(self.every("runs", project, query.get("head_sha")))
         found = [self.run(run) for run in runs if query.get("branch", run.branch) == run.branch]
-        return rows(matching(found, query, "event"), "workflow_runs")
+        found = matching(found, query, "event")
+        return rows(found[:1000], "workflow_runs", total_count=len(found))
 
     def get_run(self, query, project, run_id):
         r"/repos/([^/]+/[^/]+)/actions/runs/(\d+)"
@@ -1021,7 +1027,9 @@ class GitLabView(View):
     def get_versions(self, query, project, number):
         r"/projects/([^/]+)/merge_requests/(\d+)/versions"
         pull = self.pull(project, number)
-        return rows([{"id": 1, "head_commit_sha": pull.head, "created_at": self.time(pull.updated)}])
+        pushes = pull.pushes if pull.head == pull.tip else pull.pushes[:-1]
+        versions = [{"head_commit_sha": push.sha, "created_at": self.time(push.at)} for push in pushes]
+        return rows(reversed([{"id": number, **each} for number, each in enumerate(versions, 1)]))
 
     def get_branch(self, query, project, branch):
         "/projects/([^/]+)/repository/branches/([^/]+)"
@@ -1299,7 +1307,7 @@ class Fake:
         size, page = min(100, int(query.get("per_page", 20 if gitlab else 30))), int(query.get("page", 1))
         last = -(-len(found.rows) // size)
         body = found.rows[(page - 1) * size : page * size]
-        body = {**found.envelope, "total_count": len(found.rows), found.key: body} if found.key else body
+        body = {"total_count": len(found.rows), **found.envelope, found.key: body} if found.key else body
         return reply(200, body, **self.page_headers(parts.path, query, page, last))
 
     def page_headers(self, path, query, page, last):
@@ -3773,6 +3781,7 @@ class OutOfDateReadTest(VerdictStory):
         ]:
             with self.scene(pattern) as pull:
                 pull.job("test", "success")
+                pull.merge_state = "clean"
                 fault = self.fake.fail(pattern, reply(403))
                 wait = self.pending(self.poll(self.start("checks_succeeded"), 25))
                 hide(pull)
@@ -4957,6 +4966,280 @@ class GitLabWhatCountsTest(WhatCountsOnAnyHost, RuleStory):
         self.build("main", "lint", "success")
         self.pull.job("test", "failure", self.pull.run())
         self.ends("green", self.on("main"))
+
+
+class NotRunOnAnyHost:
+    """A test that did not run has not passed."""
+
+    def jobs(self, run=None, **results):
+        run = run or self.pull.run()
+        return Record(run=run, **{name: self.pull.job(name, result, run) for name, result in results.items()})
+
+    def on_base(self, *names):
+        run = self.pull.run(event="push", branch="main")
+        self.jobs(run, **dict.fromkeys(names, "success"))
+
+    def second_pull(self):
+        """Another open pull request from the same branch."""
+        other = self.fake.open_pull(number=43)
+        other.branch, other.base, other.fork = self.pull.branch, "release", self.pull.fork
+        other.head = other.tip = self.pull.head
+        return other
+
+    def test_a_filter_excuses_a_failure_but_not_the_job_that_was_skipped_after_it(self):
+        for result, filters in itertools.product(
+            ["failure", "cancelled"], [{"ignore_checks": ["audit"]}, {"checks": ["lint", "test"]}]
+        ):
+            with self.scene(result, filters):
+                self.jobs(lint="success", audit=result, test="skipped")
+                blocked = self.ends("checks_blocked", says="test was skipped after audit", **filters)
+                self.assertEqual(blocked["checks"]["pending"], ["test"])
+                self.ends("green", ignore_checks=["audit", "test"])
+
+    def test_a_later_run_that_does_the_skipped_job_makes_green(self):
+        self.jobs(lint="success", audit="failure", test="skipped")
+        self.later()
+        self.jobs(lint="success", test="success")
+        self.ends("green", ignore_checks=["audit"])
+
+    def test_green_waits_for_the_job_after_the_last_one_where_an_ignored_job_hides_the_gap(self):
+        ci = self.jobs(benchmarks=RUNNING, build=RUNNING)
+        wait = self.stays(self.start("checks_succeeded", ignore_checks=["benchmarks"]), 60)
+        self.pull.finish(ci.build)
+        self.stays(wait, 3, 3)
+        self.pull.job("test", "failure", ci.run)
+        self.ends("red", wait)
+
+    def test_an_ignored_job_that_runs_on_holds_green_back_only_for_that_gap(self):
+        self.jobs(benchmarks=RUNNING, build="success")
+        self.expect(self.soon(self.start("checks_succeeded", ignore_checks=["benchmarks"])), "satisfied")
+
+    def test_a_run_that_is_going_may_yet_queue_a_job_that_the_base_has(self):
+        self.on_base("audit", "lint", "test")
+        ci = self.jobs(audit=RUNNING, lint="success")
+        wait = self.ends("pending", ignore_checks=["audit"])
+        self.pull.job("test", "success", ci.run)
+        self.ends("green", wait)
+
+    def test_a_wildcard_is_blocked_by_a_run_that_shows_no_jobs(self):
+        for result in self.on_host(["action_required", "startup_failure"], ["failure"]):
+            with self.scene(result) as pull:
+                self.jobs(pull.run("Docs", "push"), **{"test-docs": "success"})
+                pull.run(result=result)
+                self.ends("checks_blocked", checks=["test*"])
+                self.ends("green", checks=["test*"], ignore_checks=["CI"])
+
+    def test_since_does_not_make_a_pull_request_with_older_checks_mergeable(self):
+        self.pull.merge_state = "clean"
+        self.jobs(test="failure")
+        self.later(HOUR)
+        self.ends("no_checks", self.start("pr_mergeable", since=self.this_moment()))
+
+    def test_a_pin_holds_until_its_commit_has_been_judged(self):
+        self.jobs(test="success")
+        result = self.ends("head_mismatch", sha="abcdef1")
+        for _ in range(2):
+            result = self.ends("head_mismatch", self.start(after=self.start(after=result)))
+        sha = self.pull.push()
+        job = self.pull.job("test")
+        running = self.start("checks_succeeded", sha=sha)
+        self.pull.finish(job, "failure")
+        red = self.ends("red", sha=sha)
+        self.pull.push()
+        self.jobs(test="success")
+        self.ends("head_mismatch", self.start(after=running))
+        self.ends("green", self.start(after=red))
+
+    def test_our_job_in_a_twin_run_is_our_own_too(self):
+        for twins_gate in RUNNING, "failure":
+            with self.scene(twins_gate) as pull:
+                self.jobs(pull.run(event="push"), test="success", gate=twins_gate)
+                ours = self.jobs(test="success", gate=RUNNING)
+                ours.gate.runner = "ours"
+                self.restart(GITHUB_RUN_ID=ours.run.id, RUNNER_NAME="ours", CI_JOB_ID=ours.gate.id)
+                self.ends("green")
+
+    def test_a_log_that_is_not_there_at_first_is_waited_for(self):
+        self.pull.job("test", "failure", log=broken("gear"))
+        there_at = self.fake.now() + 1.5
+        self.fake.fail("/logs|/trace", lambda handler: self.fake.now() < there_at and reply(404))
+        self.assertIn("gear", self.confirmed(self.start("checks_succeeded"))["checks"]["failed"][0]["log"])
+
+    def test_a_busy_base_costs_a_few_requests(self):
+        for _ in range(self.on_host(900, 20)):
+            self.jobs(self.pull.run(event=self.on_host("issues", "push"), branch="main"), test="success")
+        self.jobs(test="failure")
+        requests = self.requests_of(
+            lambda: self.expect(self.confirmed(self.start("checks_succeeded")), "failed", "checks_failed")
+        )
+        self.assertLess(len(requests), 45)
+
+    def test_a_base_that_hangs_does_not_delay_red(self):
+        self.patch(mock.patch.object(dw, "BASE_SECS", 0.05))
+        self.fake.fail("commits/main", self.fake.hang)
+        self.jobs(test="failure")
+        self.restart(**QUICK)
+        result = self.call("wait_start", selector=self.selector, condition="checks_failed", timeout_secs=PATIENCE / 2)
+        self.expect(result, "satisfied")
+
+
+class GitHubNotRunTest(NotRunOnAnyHost, RuleStory):
+    def test_a_job_that_was_skipped_before_the_failure_is_not_blocked(self):
+        ci = self.jobs(lint="success", audit=RUNNING, deploy="skipped")
+        self.later()
+        self.pull.finish(ci.audit, "failure")
+        self.ends("green", ignore_checks=["audit"])
+
+    def test_a_required_job_that_a_failure_skipped_is_not_ready(self):
+        self.pull.required, self.pull.merge_state = ["lint", "test"], "unstable"
+        self.jobs(lint="success", build="failure", test="skipped")
+        self.assertEqual(
+            self.seen_through(self.start("needs_attention", required_only=True))["blockers"], ["checks_blocked"]
+        )
+
+    def test_a_required_job_that_a_drafts_run_skipped_is_awaited_from_the_next(self):
+        self.pull.required = ["lint", "test"]
+        self.jobs(self.pull.run("Lint"), lint="success")
+        self.jobs(build="skipped", test="skipped")
+        self.later()
+        self.jobs(build=RUNNING)
+        self.ends("pending", required_only=True)
+
+    def test_in_our_own_run_the_bases_later_jobs_are_not_awaited(self):
+        self.on_base("lint", "gate", "deploy")
+        ci = self.jobs(lint="success", gate=RUNNING, benchmarks=RUNNING)
+        ci.gate.runner = "ours"
+        self.restart(GITHUB_RUN_ID=ci.run.id, RUNNER_NAME="ours")
+        self.ends("green", ignore_checks=["benchmarks"])
+
+    def test_a_cancelled_job_does_not_yield_to_a_run_that_skipped_it_under_its_unexpanded_name(self):
+        for cancelled, skipped in [
+            ("test / unit", "test"),
+            ("test (linux) / unit / fast", "test"),
+            ("linux tests", "${{ matrix.os }} tests"),
+            ("on linux / unit", "on ${{ matrix.os }}"),
+        ]:
+            with self.scene(cancelled):
+                self.jobs(**{cancelled: "cancelled"})
+                self.later()
+                self.jobs(lint="success", **{skipped: "skipped"})
+                self.assertEqual(self.failed(self.ends("red")), [cancelled])
+
+    def test_a_labeller_cannot_make_green_where_the_real_ci_was_skipped(self):
+        self.jobs(test="skipped")
+        self.jobs(self.pull.run("Labels", "pull_request_target"), label="success")
+        self.ends("no_checks")
+        self.ends("green", checks=["label"])
+
+    def test_neither_of_two_pull_requests_runs_replaces_the_others(self):
+        for fork, ref in (None, None), ("alice/widgets", None), (None, "fix/gear#142"):
+            with self.scene(fork, ref) as pull:
+                pull.fork = fork
+                other = self.second_pull()
+                self.jobs(test="failure")
+                self.later(2)
+                self.jobs(other.run(), test="success")
+                self.ends("red", ref and self.watch(self.keys(ref=ref)))
+
+    def test_a_list_of_runs_that_the_host_has_cut_short_is_never_green(self):
+        self.build("main", "test", "failure")
+        for _ in range(1000):
+            self.pull.run("Triage", "issues", "skipped", branch="main")
+        self.jobs(self.pull.run("Docs", "push", branch="main"), docs="success")
+        self.ends("checks_blocked", self.on("main"), says="1,000 runs")
+
+    def test_where_the_rules_are_refused_and_the_host_says_blocked_green_waits_for_the_grace(self):
+        self.fake.fail("/branches/", reply(403))
+        self.jobs(test="success")
+        wait = self.pending(self.soon(self.start("checks_succeeded")))
+        self.assertIn("Contents: read", self.note(self.ends("green", wait)))
+        self.pull.push()
+        self.pull.merge_state = "clean"
+        self.jobs(test="success")
+        self.assertEqual(self.note(self.expect(self.soon(self.start("checks_succeeded")), "satisfied")), "")
+
+    def test_code_quality_can_make_red_and_cannot_be_run_again(self):
+        self.jobs(test="success", slow=RUNNING)
+        self.jobs(self.pull.run("Code Quality", "dynamic", path=CODE_QUALITY), analyze="failure")
+        self.assertNotRegex(self.ends("red")["next"], "rerun|A re-run is possible")
+
+    def test_runs_that_a_review_set_off_count_only_by_their_jobs(self):
+        self.jobs(test="success")
+        for name, result in ("Labels", "action_required"), ("Bot", "failure"):
+            self.pull.run(name, "pull_request_review", result)
+        self.ends("green")
+        self.ends("green", checks=["t*"])
+        self.jobs(self.pull.run("Policy", "pull_request_review"), policy="failure")
+        self.ends("red")
+
+    def test_unstable_is_mergeable_if_a_cancelled_twin_explains_it_and_not_for_a_filter_that_is_unused(self):
+        self.pull.merge_state = "unstable"
+        self.jobs(test="success")
+        wait = self.ends("pending", self.start("pr_mergeable", workflow="CI", required_only=True))
+        self.jobs(self.pull.run(event="push"), test="cancelled")
+        self.later()
+        self.jobs(test="success")
+        self.ends("green", wait)
+
+
+class GitLabNotRunTest(NotRunOnAnyHost, RuleStory):
+    provider = "gitlab"
+
+    def test_a_job_that_was_never_reached_is_blocked_unless_it_may_fail(self):
+        ci = self.jobs(lint="success", audit="failure", test="created")
+        self.ends("checks_blocked", ignore_checks=["audit"])
+        ci.test.optional = True
+        self.ends("green", ignore_checks=["audit"])
+
+    def test_a_branch_counts_the_pipelines_of_all_its_merge_requests(self):
+        for results in ("failure", "success"), ("success", "failure"):
+            with self.scene(results) as pull:
+                for each, result in zip([pull, self.second_pull()], results):
+                    self.jobs(each.run(merge_commit=sha_of(each.base)), test=result)
+                self.ends("red", self.watch(self.keys(ref=pull.branch)))
+
+    def test_with_a_sha_an_approval_from_before_that_push_does_not_count(self):
+        self.pull.review("APPROVED")
+        self.later()
+        wait = self.ends("pending", self.start("pr_approved", sha=self.pull.push()))
+        self.pull.review("APPROVED")
+        self.ends("green", wait)
+
+
+class PinsAtTheShellOnAnyHost:
+    def test_after_a_head_mismatch_going_on_does_not_pass_another_commit(self):
+        self.check_out(self.pull.branch)
+        self.pull.push(sha=self.push())
+        self.pull.job("test", "success")
+        self.commit()
+        result = self.wait(status=1, settle_secs=0.02)
+        self.expect(self.wait("--after", result["wait_id"], status=1, settle_secs=0.02), "failed", "head_mismatch")
+
+    def test_in_a_ci_job_a_bare_wait_is_pinned_to_the_jobs_commit(self):
+        self.check_out("main")
+        self.git("checkout", "--detach")
+        ours = self.pull.job("test", "failure").sha
+        later = self.pull.push()
+        self.pull.job("test", "success")
+        event = os.path.join(self.folder, "event.json")
+        for sha, status in (ours, 1), (later, 0):
+            with open(event, "w") as file:
+                json.dump({"pull_request": {"number": 42, "head": {"sha": sha}}}, file)
+            on_github = [
+                {"GITHUB_EVENT_PATH": event, "GITHUB_REF": ref} for ref in ("refs/pull/42/merge", "refs/heads/main")
+            ]
+            on_gitlab = [{"CI_COMMIT_SHA": sha}, {"CI_COMMIT_SHA": "f" * 40, "CI_MERGE_REQUEST_SOURCE_BRANCH_SHA": sha}]
+            for job in self.on_host(on_github, on_gitlab):
+                result = self.wait(status=status, settle_secs=0.02, CI_MERGE_REQUEST_IID=42, **job)
+                self.assertEqual(result.get("reason"), "head_mismatch" if status else None)
+
+
+class GitHubPinsTest(PinsAtTheShellOnAnyHost, ShellStory):
+    pass
+
+
+class GitLabPinsTest(PinsAtTheShellOnAnyHost, ShellStory):
+    provider = "gitlab"
 
 
 class UnseenFailureAtTheShellTest(ShellStory):
@@ -6859,8 +7142,8 @@ class Toy(Provider):
         builds = head.record.any_rows("builds")
         return CI(others=[Check(row.name(), row.name(), "passed" if row.flag("ok") else "failed") for row in builds])
 
-    def checks_elsewhere(self, ref="", sha=""):
-        return []
+    def count_elsewhere(self, ref="", sha=""):
+        return None
 
 """
 TOY_ROW = """
@@ -6928,6 +7211,346 @@ class MapTest(Story):
         ]:
             done = subprocess.run([sys.executable, self.edited(insertion), "--version"], capture_output=True, text=True)
             self.assertRegex(done.stderr, error)
+
+
+# -- The exhaustive search. It puts every small history to the pure stages, and holds each verdict against what a user
+# would say of that history. Those opinions use only the tables below, and none of the product's rules.
+
+NOW, HEAD = 1_800_000_000, "c0ffee1" * 5
+# A workflow has `build`, and `test` which needs it. A shape is a run's state, and its jobs' in the order in which they
+# ended. Several make the attempts of a re-run.
+SHAPES = {
+    "passed": ["passed: build passed, test passed"],
+    "test failed": ["failed: build passed, test failed"],
+    "skipped after a failure": ["failed: build failed, test skipped"],
+    "cancelled in test": ["cancelled: build passed, test cancelled"],
+    "between two jobs": ["running: build passed"],
+    "skipped whole": ["skipped: build skipped, test skipped"],
+    "awaiting approval": ["blocked:"],
+    "building": ["running: build running"],
+    "test left out": ["passed: test skipped, build passed"],
+    "test left out, build failed": ["failed: test skipped, build failed"],
+    "only build failed": ["failed: test passed, build failed"],
+    "cancelled in build": ["cancelled: build cancelled, test skipped"],
+    "cancelled after a failure": ["cancelled: build failed, test cancelled"],
+    "cancelled in the queue": ["cancelled:"],
+    "failed to start": ["failed:"],
+    "queued": ["running:"],
+    "testing": ["running: build passed, test running"],
+    "testing beside a failure": ["running: build failed, test running"],
+    "held": ["blocked: build passed, test blocked"],
+    "a called test cancelled": ["cancelled: build passed, test / unit cancelled"],
+    "re-run queued": ["failed: build passed, test failed", "running:"],
+    "re-run testing": ["failed: build passed, test failed", "running: build passed, test running"],
+    "re-run passed": ["failed: build failed, test skipped", "passed: build passed, test passed"],
+    "re-run failed": ["passed: build passed, test passed", "failed: build passed, test failed"],
+    "status passed": ["status: test passed"],
+    "status failed": ["status: test failed"],
+    "status pending": ["status: test running"],
+}
+FAILURES = "skipped after a failure", "failed to start", "status failed"  # In these, nothing passes.
+# How a further run stands to the first, which is a pull_request run of CI: its workflow, its event, and whether it
+# ended before those that began earlier. A rival is of another pull request from the same branch.
+PLACES = {
+    "again": ("CI", "pull_request", False),
+    "twin": ("CI", "push", False),
+    "other workflow": ("Docs", "pull_request", False),
+    "again, quicker": ("CI", "pull_request", True),
+    "twin, quicker": ("CI", "push", True),
+    "rival": ("CI", "pull_request", False),
+    "nightly": ("CI", "schedule", False),
+    "labeller": ("Labels", "pull_request_target", False),
+    "review": ("Bot", "pull_request_review", False),
+}
+QUESTIONS = {  # The filters, the required checks, and the jobs that a user then means.
+    "all": ({}, [], "build|test"),
+    "required": ({}, ["test"], "build|test"),
+    "ignore": ({"ignore_checks": ["build"]}, [], "test"),
+    "named": ({"checks": ["test", "lint"]}, [], "test$"),
+    "wildcard": ({"checks": ["test*", "lint"]}, [], "test"),
+    "required only": ({"required_only": True}, ["test", "lint"], "test$"),
+}
+TRIGGERS = dict(
+    zip(
+        ["pull_request", "push", "schedule", "pull_request_target", "pull_request_review"],
+        ["pull request", "push", "no test", "target", "review"],
+    )
+)
+SETTINGS = dw.Settings({})
+
+
+@functools.lru_cache(None)
+def attempts_of(number, shape, place):
+    """The attempts of a history's run of this number: each as a user sees it, with the record that a provider makes."""
+    workflow, event, is_quicker = PLACES[place]
+    attempts = []
+    for attempt, words in enumerate(SHAPES[shape]):
+        state, _, listed = words.partition(":")
+        began = NOW - 3000 + 100 * number + 10 * attempt
+        ended = began + (5 if is_quicker else 1000)
+        jobs = []
+        for order, job in enumerate(filter(None, listed.split(","))):
+            name, result = job.strip().rsplit(" ", 1)
+            times = {"began": began + order, "ended": dw.NEVER if result in dw.UNFINISHED else ended + order}
+            conclusion = {"running": "", "blocked": "", "passed": "success"}.get(result, result)
+            jobs.append(dw.Check(f"{number}.{attempt}.{name}", name, result, conclusion, is_executing=True, **times))
+        is_last = attempt == len(SHAPES[shape]) - 1
+        conclusion = "" if state == "running" or (state == "blocked" and jobs) else state
+        whole = dw.Check(f"{number}", workflow, state if is_last else "skipped", conclusion, is_run=True)
+        whole = whole._replace(began=began, ended=ended + 2 if conclusion else dw.NEVER, workflow=workflow)
+        run = dw.Run(number, whole, (number, attempt), workflow, event, TRIGGERS[event], "fix", began, "ci.yml", jobs)
+        attempts.append(Record(run=run, state=state, is_last=is_last, place=place, jobs=jobs, order=(number, attempt)))
+    return attempts
+
+
+class Past:
+    """One history, one question about it, and what a user would say."""
+
+    def __init__(self, plot, question, has_lint, has_base):
+        self.plot, self.question, self.has_lint, self.has_base = plot, question, has_lint, has_base
+        self.filters, self.required, wanted = QUESTIONS[question]
+        self.wants = lambda job: re.match(wanted, job.name)
+        self.all = [each for number, step in enumerate(plot) for each in attempts_of(number, *step)]
+        self.ours = [each for each in self.all if each.place != "nightly" or each.state == "status"]
+        self.is_shared = any(each.place == "rival" for each in self.all)
+
+    # -- The product's verdict
+
+    def verdict(self, backwards=False):
+        runs = [each.run for each in self.all if each.state != "status"]
+        if self.is_shared:
+            runs = [run._replace(pull=run.id + 1) if run.event == "pull_request" else run for run in runs]
+        others = [job._replace(is_status=True) for each in self.all if each.state == "status" for job in each.jobs]
+        others += [dw.Check("lint", "lint", "passed", began=NOW - 3000, ended=NOW - 2999)] * self.has_lint
+        base = [each.run for place in PLACES for each in attempts_of(9, "passed", place) if self.has_base]
+        step = -1 if backwards else 1
+        runs = [run._replace(jobs=run.jobs[::step]) for run in runs[::step]]
+        ci = dw.CI(runs, others[::step], dw.Required([(name, 0) for name in self.required]), base_runs=base)
+        wait = pure_wait("checks_succeeded", self.filters)
+        case = dw.case_of(wait, dw.Snapshot(HEAD, pull=OPEN_PULL, checks=ci, at=NOW, host_time=NOW), SETTINGS)
+        case.timers.left = lambda name, secs: 0  # All has stood for long enough.
+        checks = dw.checks_state(case, ci)
+        return "red" if checks.failed else checks.overall.kind.name.lower() if checks.overall else "pending"
+
+    # -- A user's
+
+    def later_tries(self, first):
+        """The later attempts at the same thing."""
+        lane = lambda each: (each.run.workflow_id, each.run.event, each.state == "status")  # noqa: E731
+        later = [each for each in self.ours if lane(each) == lane(first) and each.order > first.order]
+        if self.is_shared and first.run.event == "pull_request":
+            return [each for each in later if each.run.id == first.run.id]
+        return [each for each in later if first.state != "status"]
+
+    def successors(self, first, job):
+        """What may make good a job. Once a run is cancelled, any of its workflow that ends later will do."""
+        kin = [each for each in self.ours if each.run.workflow_id == first.run.workflow_id and each.state != "status"]
+        twins = [each for each in kin if each.run.id != first.run.id and each.run.check.ended >= job.ended]
+        later = self.later_tries(first)
+        return later + (twins if any(each.state == "cancelled" for each in [first, *later]) else [])
+
+    def was_made_good(self, first, job, names):
+        again = [each for later in self.successors(first, job) for each in later.jobs]
+        return any(each.name in names and each.state == "passed" for each in again)
+
+    def objection_to_green(self):
+        for each in self.ours:
+            tests = [job for job in each.jobs if job.name.startswith("test")]
+            if each.state == "running" and not tests and self.can_foresee_test(each):
+                return "a run has yet to queue the test"
+            is_stuck = not each.jobs and each.state != "running" and not self.successors(each, each.run.check)
+            if is_stuck and each.place != "review" and self.question not in ("named", "required only"):
+                return "a run never started"
+            for before, job in zip([None, *each.jobs], each.jobs):
+                fault = self.wants(job) and self.fault_of(each, job, before)
+                if fault:
+                    return fault
+        if (
+            not any(job.state == "passed" and self.wants(job) for each in self.all for job in each.jobs)
+            and not self.has_lint
+        ):
+            return "nothing has passed"
+        real = [each for each in self.ours if each.run.event in ("push", "pull_request") or each.state == "status"]
+        if all(each.state == "skipped" for each in real) and not self.has_lint:
+            return "the real CI was skipped"
+        return None
+
+    def can_foresee_test(self, run):
+        kin = [each for each in self.ours if each.run.workflow_id == run.run.workflow_id and each.state != "status"]
+        is_known = self.has_base or any(job.name == "test" for each in kin for job in each.jobs)
+        return is_known or self.question in ("all", "required", "wildcard")
+
+    def fault_of(self, run, job, before):
+        if job.state == "running":
+            return "a job is running"
+        if job.state == "skipped":
+            broke = before and before.state in ("failed", "cancelled")
+            if broke and not self.was_made_good(run, before, ["build", "test"]):
+                return "a job was skipped because its run broke"
+        elif job.state != "passed" and not self.was_made_good(run, job, [job.name, job.name.split(" / ")[0]]):
+            return f"a job is {job.state}, with no later pass"
+        return None
+
+    def faults(self):
+        verdict = self.verdict()
+        if verdict == "green":
+            yield from filter(None, [self.objection_to_green()])
+            rest = [step for number, step in enumerate(self.plot) if step[0] not in FAILURES or not number]
+            if len(rest) < len(self.plot) and self.without(rest) != "green":
+                yield "adding a failure made green"
+        elif all(shape in ("passed", "status passed") for shape, _ in self.plot) and self.has_lint:
+            yield f"all passed, and it is {verdict}"
+        if verdict == "pending" and not any("running" in SHAPES[shape][-1] for shape, _ in self.plot):
+            yield "nothing executes, and there is no verdict"
+        if verdict != "red" and self.verdict(backwards=True) != verdict:
+            yield "the order of the lists matters"
+
+    def without(self, rest):
+        return Past(rest, self.question, self.has_lint, self.has_base).verdict()
+
+
+OPEN_PULL = dw.PullRequest("open", "fix", "main", False, NOW - 4000, "clean", "mergeable", NOW - 4000, "agent")
+
+
+def pure_wait(condition, filters):
+    subject = dw.Subject("github", "https://api.github.com", "acme/widgets", pr=42)
+    return dw.Wait("w_1", NOW, subject, [condition], filters, dw.DAY, dw.Clock(NOW), dw.Memory("w_1", NOW))
+
+
+def search_verdicts(first, more, shapes=tuple(SHAPES), places=tuple(PLACES), settings=None):
+    """Judges every history of a first run and so many more. Gives how many there were, and the faults."""
+    settings = settings or [(question, True, question == "ignore") for question in QUESTIONS] + [("all", False, False)]
+    count, faults = 0, []
+    for rest in itertools.product(itertools.product(shapes, places), repeat=more):
+        for setting in settings:
+            count += 1
+            plot = [(first, "again"), *rest]
+            faults += [f"{fault}: {plot} {setting}" for fault in Past(plot, *setting).faults()]
+    return count, faults
+
+
+def said(kind, author, bot=False, **more):
+    data = {"id": f"{kind}:1", "kind": kind, "author": author, "bot": bot, **more}
+    return dw.Event(data["id"], NOW - 60, "" if kind == "reaction" else "Do not merge", data)
+
+
+def ci_of(shape, *more):
+    return dw.CI([each.run for each in attempts_of(0, shape, "again")] + list(more))
+
+
+def stance(state, author="bob"):
+    return dw.Stance(f"{state} {author}", author, False, state, HEAD)
+
+
+UNREAD = "unread"
+COPILOTS_RUN = attempts_of(1, "building", "other workflow")[0].run._replace(trigger="service", reviewer="Copilot")
+COPILOTS_RUN = COPILOTS_RUN._replace(check=COPILOTS_RUN.check._replace(began=NOW - 60))
+# Each input of the gates, with what it can be. A choice is a value, the blockers that a user expects, and whose move
+# that is. The first of each is clear. "At once" wakes the author whatever else holds.
+GATE_INPUTS = {
+    "draft": [(False, None, None), (True, "draft", "author")],
+    "mergeability": [
+        ("mergeable", None, None),
+        ("conflict", "conflict", "at once"),
+        ("behind", "behind", "author"),
+        *((each, "other", "author") for each in ("blocked", "unstable", "computing")),
+    ],
+    "tip": [(HEAD, None, None), ("another", "checks_pending", "author"), (UNREAD, "other", None)],
+    "checks": [
+        (ci_of("passed"), None, None),
+        (ci_of("test failed"), "checks_failed", "at once"),
+        (ci_of("testing"), "checks_pending", "another"),
+        (ci_of("held"), "checks_blocked", "at once"),
+        (dw.CI(), "no_checks", "at once"),
+        (ci_of("passed", COPILOTS_RUN), "review", "another"),
+        (UNREAD, "other", None),
+    ],
+    "reviews": [
+        ([], None, None),
+        ([stance("approved")], None, None),
+        ([stance("requested")], "review", "another"),
+        ([stance("changes_requested")], "changes_requested", "at once"),
+        ([stance("changes_requested"), stance("requested")], "changes_requested review", "another"),
+        (UNREAD, "other", None),
+    ],
+    "events": [([], None, None), ([said("comment", "alice")], "comments", "at once"), (UNREAD, "other", None)],
+    "eyes": [
+        ([], None, None),
+        ([said("reaction", "codex[bot]", True, content="eyes")], "review", "another"),
+        (UNREAD, "other", None),
+    ],
+    "me": [("agent", None, None), (UNREAD, "other", None)],
+    "merging": [
+        (dw.Merging(), None, None),
+        (dw.Merging(threads=[dw.Thread("t", "", [7], False, False)]), "threads", "author"),
+        (dw.Merging(needs_approval=True), "review", "author"),
+        (dw.Merging(unnamed_requests=1), "review", "another"),
+        (dw.Merging(parent=dw.Parent(41, False)), "stacked", "author"),
+        (dw.Merging(parent=dw.Parent(41, True)), "stacked", "at once"),
+        (dw.Merging(ejection=dw.Ejection("", "", [])), "ejected", "at once"),
+        (dw.Merging(base_changed_at=NOW), "behind", "author"),
+        (dw.Merging(is_changing=True), "other", "another"),
+        (UNREAD, "other", None),
+    ],
+}
+
+
+def faults_of_gates(choices):
+    """Yields what is wrong with the result for one choice of each input, after the grace."""
+    values = {name: value for name, (value, _, _) in choices.items()}
+    pull = OPEN_PULL._replace(draft=values.pop("draft"), mergeability=values.pop("mergeability"))
+    failures = {name: dw.Failure("unavailable", "") for name, value in values.items() if value is UNREAD}
+    snapshot = dw.Snapshot(HEAD, pull=pull, failures=failures, **{k: v for k, v in values.items() if k not in failures})
+    wait = pure_wait("needs_attention", {})
+    for moment in NOW, NOW + 125:
+        if wait.pending:
+            wait = dw.judge(wait, snapshot._replace(at=moment, host_time=moment), SETTINGS).wait
+    blockers = wait.outcome.details["blockers"]
+    expected = {word for _, words, _ in choices.values() if words for word in words.split()}
+    moves = {move for _, _, move in choices.values()}
+    if bool(expected) == (blockers == []) or wait.outcome.says_ready == bool(expected):
+        yield f"the blockers are {blockers}"
+    is_head_sure = values["tip"] == HEAD and snapshot.merging != dw.Merging(is_changing=True)
+    if is_head_sure and "me" not in failures and "at once" in moves and wait.pending:
+        yield "it sleeps through news"
+    if is_head_sure and not failures and "another" not in moves and wait.pending:
+        yield "it sleeps though nobody else has the move"
+    if moves <= {None, "another"} and expected and not wait.pending:
+        yield "it wakes though the author has nothing to do"
+    if len(expected) == 1 and not failures and set(blockers) != expected:
+        yield f"the blockers are {blockers}, and not {expected}"
+
+
+def search_gates(most_changed, first_choices=slice(None)):
+    """Judges every combination in which at most so many inputs are not clear. Gives their number, and the faults."""
+    count, faults = 0, []
+    ranges = [range(len(choices)) for choices in GATE_INPUTS.values()]
+    for picks in itertools.product(*ranges[:-1], ranges[-1][first_choices]):
+        if len(picks) - picks.count(0) <= most_changed:
+            count += 1
+            choices = {name: GATE_INPUTS[name][pick] for name, pick in zip(GATE_INPUTS, picks)}
+            faults += [f"{fault}: {dict(zip(GATE_INPUTS, picks))}" for fault in faults_of_gates(choices)]
+    return count, faults
+
+
+class SearchTest(unittest.TestCase):
+    """The small plan. The large one is in .ci/search.py."""
+
+    def search(self, firsts):
+        common, rare = list(PLACES)[:3], list(PLACES)[3:]
+        for first in firsts:
+            faults = search_verdicts(first, 0)[1] + search_verdicts(first, 1, places=common)[1]
+            faults += search_verdicts(first, 1, places=rare, settings=[("all", False, False)])[1]
+            self.assertEqual(faults[:5], [])
+
+    def test_every_history_of_one_or_two_runs_first_half(self):
+        self.search(list(SHAPES)[::2])
+
+    def test_every_history_of_one_or_two_runs_second_half(self):
+        self.search(list(SHAPES)[1::2])
+
+    def test_the_gates_with_any_three_inputs_not_clear(self):
+        self.assertEqual(search_gates(3)[1][:5], [])
 
 
 # ==== 9. Simulations: seeded histories whose truth is known ===========================================================
@@ -8986,6 +9609,28 @@ class FaultsTest(Story):
         self.assertIn(
             "10,000", server.call("wait_start", selector=self.selector, condition="pr_merged")["error"]["message"]
         )
+
+    @unittest.skipUnless(shutil.which("openssl"), "needs openssl to make a certificate")
+    def test_a_companys_own_authority_is_trusted_on_every_python_but_only_for_the_right_name(self):
+        def openssl(command):
+            subprocess.run(["openssl", *command.split()], cwd=self.folder, check=True, capture_output=True)
+
+        key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+        openssl(f"req -x509 {key} -subj /CN=company -keyout ca.key -out ca.crt")  # It has no key usage.
+        openssl(f"req {key} -subj /CN=host -keyout host.key -out host.csr")
+        with open(os.path.join(self.folder, "names"), "w") as file:
+            file.write("subjectAltName=IP:127.0.0.1")
+        openssl("x509 -req -in host.csr -CA ca.crt -CAkey ca.key -set_serial 1 -extfile names -out host.crt")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(*(os.path.join(self.folder, name) for name in ("host.crt", "host.key")))
+        self.fake = Fake().serve(context)
+        self.addCleanup(self.fake.stop)
+        self.fake.open_pull().merge()
+        for name, status in ("127.0.0.1", "satisfied"), ("localhost", "pending"):
+            api = self.fake.url.replace("127.0.0.1", name)
+            server = self.spawn(SSL_CERT_FILE=os.path.join(self.folder, "ca.crt"), GITHUB_API_URL=api)
+            result = self.expect(server.call("wait_start", selector=self.selector, condition="pr_merged"), status)
+        self.assertIn("CERTIFICATE_VERIFY_FAILED", result["error"]["message"])
 
     @unittest.skipUnless(shutil.which("openssl"), "needs openssl to make a certificate")
     def test_tls_and_a_proxy(self):
