@@ -64,6 +64,7 @@ import email.utils
 import functools
 import hashlib
 import http.client
+import io
 import itertools
 import json
 import math
@@ -248,6 +249,7 @@ class Wait(NamedTuple):
     # that were. The next wait of the chain repeats whatever has no receipt.
     receipt: Strings | None = None
     alarms: Sequence[Alarm] = ()
+    successor: str | None = None  # The wait that has continued it, and taken over its ledger.
 
     @property
     def pending(self) -> bool:
@@ -259,7 +261,14 @@ class Wait(NamedTuple):
 
 
 ErrorKind = Literal[
-    "auth", "not_found", "rate_limit", "unavailable", "storage", "invalid_argument", "internal"
+    "auth",
+    "not_found",
+    "too_large",
+    "rate_limit",
+    "unavailable",
+    "storage",
+    "invalid_argument",
+    "internal",
 ]
 
 
@@ -267,6 +276,7 @@ class Failure(Exception):
     """An error whose message tells the user what to do. The README explains the kinds."""
 
     retry_after = 0.0  # If the host has said when to come back.
+    is_offline = False  # No connection could be made, or none lasted.
 
     def __init__(self, kind: ErrorKind, message: str, needs_person: bool = True) -> None:
         super().__init__(message)
@@ -715,6 +725,9 @@ class Tools:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = Store(settings.db)
+        self.also_listed: list[
+            Store
+        ] = []  # At a shell, the other databases that are within reach.
         self.engine = Engine(settings, self.store)
         self.receipts = threading.Lock()  # Held from writing a result to storing its receipt.
 
@@ -739,6 +752,7 @@ class Tools:
                 previous = self.store.load(arguments["after"])
             if not previous:
                 raise invalid(f"after names no wait in {self.settings.db}. Try wait_list.")
+            previous = with_ledger_back(previous, self.store.successors(previous))
         wait = new_wait(arguments, previous, self.settings)
         # Even with no time to block, the first poll gets a moment, to show up a refusal.
         limit = min(max(0.5, self.time_limit(arguments)), START_SECS)
@@ -771,7 +785,9 @@ class Tools:
     def ending(self, waits: dict[str, Wait], ids: Strings, call: Call) -> Answer | None:
         """Returns what ends an await, if anything does."""
         for wait in sorted(waits.values(), key=lambda wait: wait.outcome.ended or NEVER):
-            if not wait.pending or self.engine.paces[wait.id].needs_person(since=call.began):
+            if not wait.pending or self.engine.paces[wait.id].needs_person(
+                since=call.stopwatch
+            ):
                 if call.wants_events:
                     for event in wait.outcome.events:
                         call.progress(f"{headline(event.data)}\n{json.dumps(event.data)}")
@@ -793,9 +809,14 @@ class Tools:
         return self.look_up(wait_id)
 
     def wait_list(self, arguments: Object, call: Call) -> Answer:
-        ids = self.store.newest(arguments.get("status", ""))
-        waits = self.store.load_all(ids[:50]).values()
-        return Answer(list_result(waits, len(ids), self.settings))
+        waits: list[Wait] = []
+        total = 0
+        for store in [self.store, *self.also_listed]:
+            ids = store.newest(arguments.get("status", ""))
+            waits += store.load_all(ids[:50]).values()
+            total += len(ids)
+        waits.sort(key=lambda wait: wait.created, reverse=True)
+        return Answer(list_result(waits[:50], total, self.settings))
 
     def take_back_unread(self, ids: Strings, before: float) -> None:
         """Makes a wait pending again if it said "ready" before a time, and nobody has read that."""
@@ -828,9 +849,8 @@ class Tools:
         self.take_back_unread([wait.id], before=call.began - 2 * self.settings.poll_min)
         self.engine.refresh(wait.id, call, STATUS_SECS)
         pace = self.engine.paces[wait.id]
-        since = wait.alarms[-1].at if wait.alarms else 0
-        is_stuck = pace.needs_person(since) or pace.has_lasted(self.settings.grace, since)
-        if wait.pending and is_stuck:
+        if wait.pending and pace.calls_for_alarm(wait, self.settings.grace):
+            pace.alarmed = time.monotonic()
             alarm = Alarm(time.time(), self.answer(wait).result)
             number = len(wait.alarms)
             try:
@@ -891,18 +911,34 @@ class Pace:
     slowed = 0.0  # How long the budget asked it to wait.
     # While checks run: the API's addresses at which they will change. Every poll asks for those.
     live: frozenset[str] = frozenset()
+    rested = 0.0  # How long it asked a request that has a quota of its own to wait.
     failure: Failure | None = None
-    failing_since = 0.0  # When the first of the polls that have failed in that way ended.
+    # These are about the run of polls that have all failed in that way.
+    failures = 0
+    failing_since = 0.0  # When the first ended.
+    last_failed = 0.0  # When the last did, by time.monotonic().
+    alarmed = 0.0  # When they last completed a task, likewise.
 
     def __init__(self) -> None:
         self.polling = threading.Lock()  # Held while a poll is under way.
+
+    def due_in(self) -> float:
+        """Returns the seconds until the next poll. A clock that is set back must strand nothing."""
+        now = time.time()
+        return self.due - now if now >= self.polled else -NEVER
 
     def note(self, failure: Failure | None) -> None:
         """Notes how a poll has ended. A change for better or worse starts the backoff afresh."""
         self.polled = time.time()
         if kind_of(failure) != kind_of(self.failure):
             self.interval = 0
-            self.failing_since = self.polled
+            self.failures = 0
+            self.failing_since = NEVER
+            self.alarmed = 0
+        if failure:
+            self.failures += 1
+            self.failing_since = min(self.failing_since, self.polled)
+            self.last_failed = time.monotonic()
         self.failure = failure
         self.is_first = False
 
@@ -911,17 +947,30 @@ class Pace:
         self.distrusts_cache = True
 
     def needs_person(self, since: float) -> bool:
-        """Whether polls keep failing in a way that no retry will mend.
+        """Whether polls keep failing in a way that no retry will mend. `since` is monotonic.
 
-        One refusal may be a glitch, and one from before `since` may have been mended.
+        One refusal may be a glitch, and one from before `since` may have been mended. But what is
+        too large is too costly to ask for again.
         """
-        is_confirmed = self.polled > max(since, self.failing_since)
-        return bool(self.failure and self.failure.needs_person and is_confirmed)
+        if not self.failure or not self.failure.needs_person:
+            return False
+        if self.failure.kind == "too_large":
+            return not self.polling.locked()
+        return self.failures > 1 and self.last_failed > since
 
-    def has_lasted(self, secs: float, since: float = 0) -> bool:
+    def has_lasted(self, secs: float) -> bool:
         """Whether polls have failed for this long. A rate limit has an end, so it never counts."""
         is_down = self.failure is not None and self.failure.kind != "rate_limit"
-        return is_down and time.time() - max(since, self.failing_since) >= secs
+        return is_down and time.time() - self.failing_since >= secs
+
+    def calls_for_alarm(self, wait: Wait, grace: float) -> bool:
+        """Whether a task is to be completed with the error. An outage does that only once."""
+        has_read_host = wait.clock.host_time > 0
+        if self.failure and self.failure.is_offline and has_read_host:
+            return False  # The model is likely out of reach too, and then nobody would await again.
+        return self.needs_person(since=self.alarmed) or (
+            self.has_lasted(grace) and not self.alarmed
+        )
 
 
 def kind_of(failure: Failure | None) -> ErrorKind | None:
@@ -961,9 +1010,13 @@ class Engine:
             pace.interval = 0
         doubled = 2 * (least if verdict.live else pace.interval)
         pace.interval = min(max(least, doubled), self.settings.poll_max)
-        delay = max(least, pace.interval * random.uniform(0.75, 1)) - (pace.polled - as_of)
+        delay = max(least, pace.interval * random.uniform(0.75, 1)) - max(
+            0, pace.polled - as_of
+        )
         # Longer for the budget, or if the host has said when to come back.
         delay = max(delay, pace.slowed, verdict.retry_after)
+        if kind_of(verdict.failure) == "too_large":  # It is asked for ever less often.
+            delay = max(delay, self.settings.grace, min(HOUR, pace.polled - pace.failing_since))
         # Shorter for a fact that is about to ripen, or for the expiry.
         delay = max(min(delay, verdict.ripens_in), least / 2)
         if pace.live and verdict.live - pace.live:
@@ -1006,10 +1059,15 @@ class Engine:
     def poll_if_due(self, wait: Wait, call: Call, in_background: bool = False) -> None:
         """Starts a poll on a thread of its own, if it is time for one and none is under way."""
         pace = self.paces[wait.id]
-        is_ours = wait.subject.api == self.settings.accounts[wait.subject.provider].api
-        # It is due too if the clock has been set back, which must strand nothing.
-        is_due = not pace.polled <= time.time() < pace.due
-        if wait.pending and is_ours and is_due and pace.polling.acquire(blocking=False):
+        account = self.settings.accounts[wait.subject.provider]
+        # With a bad setting the poll fails at once, and so names it.
+        is_ours = wait.subject.api == account.api or account.mistake
+        if (
+            wait.pending
+            and is_ours
+            and pace.due_in() <= 0
+            and pace.polling.acquire(blocking=False)
+        ):
             Worker(self.poll_and_back_off, wait, pace, call, in_background)
 
     def poll_and_back_off(
@@ -1023,6 +1081,7 @@ class Engine:
                 client.distrust_cache()
             verdict = self.poll(wait, pace, client)
             pace.slowed = client.budget.pay(pace.is_first, in_background)
+            pace.rested = client.cache.longest_rest
             self.back_off(pace, verdict, client.cache.as_of)
         except Exception as error:  # The database's fault, or ours. The wait stays pending.
             self.back_off(pace, Verdict(wait, as_failure(error, self.settings)), time.time())
@@ -1041,8 +1100,8 @@ class Engine:
         if pace.failure and pace.failure.kind in ("auth", "not_found"):
             self.store.write("DELETE FROM waits WHERE id = ?", wait.id)
             raise pace.failure
-        if previous:  # If the wait that it follows is still pending, this one takes its place.
-            self.cancel(previous.id, replaced_by=wait.id)
+        if previous:
+            self.store.change(previous.id, lambda stored: succeeded(stored, wait))
 
     def refresh(self, wait_id: str, call: Call, limit: float) -> None:
         """Follows a wait only for as long as a poll of it is under way."""
@@ -1051,10 +1110,10 @@ class Engine:
             if not self.paces[wait_id].polling.locked() and not call.wake.is_set():
                 return
 
-    def cancel(self, wait_id: str, replaced_by: str | None = None) -> None:
+    def cancel(self, wait_id: str) -> None:
         wait = self.store.load(wait_id)
         if wait and wait.pending:
-            self.store.change(wait_id, lambda stored: called_off(stored, replaced_by))
+            self.store.change(wait_id, called_off)
 
     def close(self) -> None:
         """Ends the background thread, and every await as if it had timed out."""
@@ -1082,7 +1141,7 @@ class Engine:
         idle = [wait_id for wait_id, pace in paces.items() if not pace.polling.locked()]
         if not idle:
             return
-        if wait := self.store.load(min(idle, key=lambda wait_id: paces[wait_id].due)):
+        if wait := self.store.load(min(idle, key=lambda wait_id: paces[wait_id].due_in())):
             self.poll_if_due(wait, Call(), in_background=True)
 
 
@@ -1180,6 +1239,14 @@ class Store:
         rows = self.read(f"SELECT * FROM waits WHERE id IN ({marks}) ORDER BY rowid DESC", *ids)
         return {row["id"]: wait_from_row(row) for row in rows}
 
+    def successors(self, wait: Wait) -> list[Wait]:
+        """Returns the waits that have continued one, each from the last."""
+        found = []
+        while wait.successor and (successor := self.load(wait.successor)):
+            found.append(successor)
+            wait = successor
+        return found
+
     def update(self, old: Wait, new: Wait) -> None:
         """Writes a wait, unless somebody else has since `old` was loaded.
 
@@ -1230,6 +1297,53 @@ REDIRECTS = 301, 302, 303, 307, 308
 VERIFY_PARTIAL_CHAIN = 0x80000  # OpenSSL's flag, which Python names only from 3.10.
 
 
+class TimedStream(io.RawIOBase):
+    """A socket's bytes, all of which must come within its timeout.
+
+    The timeout itself is for each read, so a reply that drips would never end.
+    """
+
+    def __init__(self, stream: Any, socket: Any) -> None:
+        self.stream = stream
+        self.socket = socket
+        self.deadline = time.monotonic() + socket.gettimeout()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> Any:
+        self.socket.settimeout(secs_until(self.deadline))
+        return self.stream.readinto(buffer)
+
+    def close(self) -> None:
+        self.stream.close()
+        super().close()
+
+
+def secs_until(deadline: float) -> float:
+    """Returns what is left until a time of time.monotonic(), and raises if nothing is."""
+    left = deadline - time.monotonic()
+    if left <= 0:
+        raise TimeoutError("timed out")
+    return left
+
+
+class TimedResponse(http.client.HTTPResponse):
+    def __init__(self, socket: Any, *arguments: Any, **options: Any) -> None:
+        super().__init__(socket, *arguments, **options)
+        self.fp = io.BufferedReader(TimedStream(self.fp.detach(), socket))
+
+
+class TimedHandler(request.HTTPHandler, request.HTTPSHandler):
+    def do_open(self, http_class: Any, req: Any, **options: Any) -> Any:
+        def connect(*arguments: Any, **more: Any) -> Any:
+            connection = http_class(*arguments, **more)
+            connection.response_class = TimedResponse
+            return connection
+
+        return super().do_open(connect, req, **options)
+
+
 @functools.lru_cache  # A TLS context takes 60 ms to make.
 def opener() -> Any:
     """Returns an opener with only the handlers that we want.
@@ -1241,8 +1355,7 @@ def opener() -> Any:
     context = ssl.create_default_context()
     context.verify_flags = ssl.VerifyFlags(ssl.VERIFY_X509_TRUSTED_FIRST | VERIFY_PARTIAL_CHAIN)
     director = request.OpenerDirector()
-    director.add_handler(request.HTTPSHandler(context=context))
-    director.add_handler(request.HTTPHandler())
+    director.add_handler(TimedHandler(context=context))
     director.add_handler(request.ProxyHandler())
     director.add_handler(request.UnknownHandler())
     return director
@@ -1260,23 +1373,27 @@ class Wire:
 
     def send(self, url: str, headers: Object, body: bytes | None) -> tuple[Any, bytes]:
         """Returns a response of any status, and its whole body."""
-        deadline = time.monotonic() + MAX_REPLY_SECS
-        response = self.within(deadline, self.open, url, headers, body)
-        return response, self.within(deadline, read_body, response)
+        with self.failing_plainly():
+            response = self.open(url, time.monotonic() + MAX_REPLY_SECS, headers, body)
+            return response, read_body(response)
 
     def download(self, url: str, deadline: float) -> Iterator[bytes]:
         """Yields a file of any size, piece by piece. It may live on another origin."""
-        response = self.within(deadline, lambda: self.open(url, {}, may_leave=True))
-        if response.status != 200:
-            response.close()
-            said = f"The API answered {response.status} for {address(url)}."
-            raise Failure("not_found" if response.status in (404, 410) else "unavailable", said)
-        pieces = pieces_of(response)
-        while piece := self.within(deadline, next, pieces, b""):
-            yield piece
+        with self.failing_plainly(), self.open(url, deadline, {}, may_leave=True) as response:
+            if response.status != 200:
+                said = f"The API answered {response.status} for {address(url)}."
+                raise Failure(
+                    "not_found" if response.status in (404, 410) else "unavailable", said
+                )
+            yield from pieces_of(response)
 
     def open(
-        self, url: str, headers: Object, body: bytes | None = None, may_leave: bool = False
+        self,
+        url: str,
+        deadline: float,
+        headers: Object,
+        body: bytes | None = None,
+        may_leave: bool = False,
     ) -> Any:
         """Sends a request and follows its redirects. Only here does a token leave the process."""
         account = self.account
@@ -1288,7 +1405,7 @@ class Wire:
                 raise ValueError("it points to another origin")
             if is_at_home and account.token:
                 outgoing.add_header("Authorization", f"Bearer {account.token}")
-            response = opener().open(outgoing, timeout=MAX_REPLY_SECS)
+            response = opener().open(outgoing, timeout=secs_until(deadline))
             if is_at_home:
                 self.on_response(response)
             if response.status not in REDIRECTS:
@@ -1297,13 +1414,11 @@ class Wire:
             url = urljoin(url, response.headers["Location"])
         raise ValueError("it redirects in a circle")
 
-    def within(self, deadline: float, work: Callable[..., T], *arguments: Any) -> T:
-        """Does some I/O by a deadline, and turns whatever urllib raises into a Failure.
-
-        A socket's own timeout is for each read, so a reply that drips would never end.
-        """
+    @contextmanager
+    def failing_plainly(self) -> Iterator[None]:
+        """Turns whatever urllib raises into a Failure."""
         try:
-            return Worker(work, *arguments).result(deadline)
+            yield
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise network_failure(error, self.account, self.settings) from None
 
@@ -1322,7 +1437,7 @@ def read_body(response: Any) -> bytes:
     for piece in pieces_of(response):
         body += piece
         if len(body) > MAX_REPLY_BYTES:
-            raise ValueError("a reply is over the limit of 16 MiB")
+            raise too_large(f"A reply from {address(response.url)} is over the limit of 16 MiB")
     return bytes(body)
 
 
@@ -1571,6 +1686,7 @@ class Explanation(NamedTuple):
     step: str = ""
     log: str = ""
     annotations: Sequence[Object] = ()
+    is_cut_short: bool = False  # The log's excerpt is of its beginning alone.
 
 
 class Snapshot(NamedTuple):
@@ -2078,7 +2194,7 @@ def advanced(wait: Wait, snapshot: Snapshot) -> Wait:
             revised_at=0,
         )
     memory = memory._replace(
-        host_began=memory.host_began or host_time - (snapshot.at - memory.began),
+        host_began=memory.host_began or host_time - max(0, snapshot.at - memory.began),
         reported_head=memory.reported_head or head,
         revision=revision,
         revised_at=memory.revised_at or (pull.updated if pull else host_time),
@@ -2319,15 +2435,36 @@ def cut_short(wait: Wait, status: Status, how: str, step: Step, reason: str = ""
     return wait._replace(outcome=outcome)
 
 
-def called_off(wait: Wait, replaced_by: str | None) -> Wait:
+def called_off(wait: Wait) -> Wait:
     """Returns a wait as cancelled, unless it has ended."""
-    if not wait.pending:
-        return wait
-    if replaced_by:
-        step = await_step("For the wait that took its place, call", [replaced_by])
-        return cut_short(wait, "cancelled", f"Replaced by {replaced_by}", step)
     words = "Nothing more will come of this wait; to pick up where it stopped, call"
-    return cut_short(wait, "cancelled", "Cancelled", start_step(words, after=wait.id))
+    step = start_step(words, after=wait.id)
+    return cut_short(wait, "cancelled", "Cancelled", step) if wait.pending else wait
+
+
+def succeeded(wait: Wait, successor: Wait) -> Wait:
+    """Returns a wait that another has continued. If it is still pending, that takes its place.
+
+    Only a chain's last wait keeps the ledger, or a chain would grow by the square of its length.
+    """
+    if wait.pending:
+        step = await_step("For the wait that took its place, call", [successor.id])
+        wait = cut_short(wait, "cancelled", f"Replaced by {successor.id}", step)
+    if successor.memory.chain != wait.memory.chain or wait.successor:
+        return wait
+    return wait._replace(ledger=Ledger(), successor=successor.id)
+
+
+def with_ledger_back(wait: Wait, successors: list[Wait]) -> Wait:
+    """Returns a wait that is to be continued once more. What its successors had is queued again."""
+    if not successors:
+        return wait
+    ledger = successors[-1].ledger
+    again = {event.id: event for each in successors for event in each.outcome.events}
+    delivered = [key for key in ledger.delivered if key not in again]
+    return wait._replace(
+        ledger=ledger._replace(queued={**again, **ledger.queued}, delivered=delivered)
+    )
 
 
 def expired(wait: Wait, how: str = "Expired") -> Wait:
@@ -3178,14 +3315,9 @@ def matrix_key(case: Case, check: Check) -> str:
 def in_telling_order(case: Case, failed: Checks) -> Checks:
     """Puts new failures first, then different jobs before more legs, then the earliest to end."""
     failed = sorted(failed, key=lambda each: (each.state != "failed", each.ended))
-    legs = group_by(failed, lambda each: matrix_key(case, each))
-    return sorted(
-        failed,
-        key=lambda each: (
-            not case.is_new(Kind.RED, each.id),
-            legs[matrix_key(case, each)].index(each),
-        ),
-    )
+    matrices = group_by(failed, lambda each: matrix_key(case, each)).values()
+    rank = {leg.id: number for legs in matrices for number, leg in enumerate(legs)}
+    return sorted(failed, key=lambda each: (not case.is_new(Kind.RED, each.id), rank[each.id]))
 
 
 # ==== 12. Facts about talk: reviews, and which events are new =====================================
@@ -4206,7 +4338,13 @@ def final_outcome(case: Case, standing: Standing, deciding: Facts) -> Outcome:
     events = {}
     for state in standing.reviews, standing.talk:
         events.update(state.events if state else {})
-    shown = [log_key(case, key) for key, each in case.snapshot.explanations.items() if each.log]
+    # A log that could not be read to its end may do better in a later result.
+    explanations = case.snapshot.explanations
+    shown = [
+        log_key(case, key)
+        for key, each in explanations.items()
+        if each.log and not each.is_cut_short
+    ]
     if standing.checks:
         shown += [matrix_key(case, check) for check in standing.checks.failed]
     return Outcome(
@@ -4557,6 +4695,7 @@ def rendered(steps: Sequence[Step], others: Sequence[str] = ()) -> str:
 # -- The result
 
 MAX_RESULT_CHARS = 11_500  # Clients cut a text of 12,000, and paging adds a few keys.
+NEVER_CUT = "wait_id", "status", "next", "other_wait_ids", "blockers", "head_sha"
 LEAST_KEPT = 3  # Of the items of a list, or the characters of a string, that is cut to fit.
 
 
@@ -4628,10 +4767,12 @@ def pending_error(pace: Pace) -> Object | None:
 
 def remark_on_pace(subject: Subject, pace: Pace, settings: Settings) -> str:
     account = settings.accounts[subject.provider]
-    if account.api != subject.api:
+    if account.api != subject.api and not account.mistake:
         return f"only a server whose {account.host.api_variable} is {subject.api} polls it"
     if pace.failure:
         return f"the last poll failed ({pace.failure.kind})"
+    if pace.rested > settings.poll_max:
+        return f"reading threads and the queue is slowed to {pace.rested:.0f} s apart, to spare its quota"
     why = "to stay within the budget" if account.token else f"as {account.variable} is not set"
     is_slowed = pace.slowed > pace.interval + settings.confirm
     return f"polls are slowed to {pace.slowed:.0f} s apart, {why}" if is_slowed else ""
@@ -4640,7 +4781,12 @@ def remark_on_pace(subject: Subject, pace: Pace, settings: Settings) -> str:
 def fit_with_events(result: Json, wait: Wait, offset: int) -> None:
     """Cuts a result to size, in place, and adds the events from `offset` on that have room."""
     events = [event.data for event in wait.outcome.events]
-    shrink(result, MAX_RESULT_CHARS - len(dump(events[offset : offset + 1])))
+    # The first event gets its room, unless so many other waits are named that little would be left.
+    if len(result["next"]) > MAX_RESULT_CHARS * 0.6:  # It names them too.
+        result.pop("other_wait_ids", None)
+    never_cut = len(dump([result["next"], result.get("other_wait_ids")]))
+    beside_event = MAX_RESULT_CHARS - len(dump(events[offset : offset + 1]))
+    shrink(result, min(MAX_RESULT_CHARS, max(beside_event, never_cut + 1200)))
     checks = result.get("checks", {})
     # A count is worth its space only beside a list that was cut.
     for key in "pending", "failed":
@@ -4666,8 +4812,8 @@ def shrink(tree: Json, limit: int) -> None:
 
     A client would cut a long result at an arbitrary place, which may be before the verdict.
     """
-    while len(dump(tree)) > limit:
-        parent, key, value = max(cuttable(tree), key=lambda place: len(dump(place[2])))
+    while len(dump(tree)) > limit and (places := list(cuttable(tree))):
+        parent, key, value = max(places, key=lambda place: len(dump(place[2])))
         half = len(value) // 2
         if key == "log":
             parent[key] = excerpt(value.splitlines(), limit=half)
@@ -4678,6 +4824,8 @@ def shrink(tree: Json, limit: int) -> None:
 def cuttable(node: Json) -> Iterator[Json]:
     """Yields the values that can be made shorter, each after its parent and its key there."""
     for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        if key in NEVER_CUT:
+            continue
         if isinstance(value, (list, str)) and len(value) > LEAST_KEPT:
             yield node, key, value
         elif isinstance(value, (list, dict)):
@@ -4785,7 +4933,8 @@ class Ask(NamedTuple):
     """How a request is to be treated."""
 
     freshness: Freshness = EACH_POLL
-    variant: str = ""  # A reply that was cached under another variant is of no use.
+    scope: str = ""  # Each has its own copy of a reply.
+    variant: str = ""  # A reply that was cached for another variant is out of date.
     # The statuses with which some tokens are always refused it, and a name for all the requests
     # that such a token is refused alike.
     null_if: Sequence[int] = ()
@@ -4804,7 +4953,9 @@ class Reply(NamedTuple):
     url: str = ""  # Where it came from. That spares a renamed repository's redirects.
     etag: str = ""
     next_page: str = ""
+    variant: str = ""
     refused_since: float = NEVER
+    rests_for: float = 0  # The debt to a quota of its own, once it had been paid for.
     checked: float = 0  # When the host was last asked for it.
 
 
@@ -4812,6 +4963,7 @@ class Client:
     """The requests of one poll. A provider calls fetch(), which tries the cache, then the wire."""
 
     def __init__(self, account: Account, settings: Settings, store: Store, pace: Pace) -> None:
+        account.raise_mistake()
         self.account = account
         self.settings = settings
         self.cache = Cache(settings, store, pace)
@@ -4830,7 +4982,7 @@ class Client:
 
     def fetch(self, url: str, ask: Ask) -> tuple[Reply, Field | None]:
         """Returns a reply and its JSON, which is None for a refusal that was expected."""
-        key = f"{self.account.key} {url} {ask.variant}"
+        key = f"{self.account.key} {url} {ask.scope}"
         reply = self.replies.get(key) or self.reply_for(key, url, ask)
         endpoint = f"{self.account.key} {ask.endpoint}"
         if reply.status in ask.null_if:
@@ -4846,7 +4998,9 @@ class Client:
     def reply_for(self, key: str, url: str, ask: Ask) -> Reply:
         """Returns a cached reply if it will do. Else it asks the host, and caches what is new."""
         cached = self.cache.recall(key)
-        may_reuse = self.mode in ask.freshness.reused_in
+        may_reuse = (
+            self.mode in ask.freshness.reused_in and cached and cached.variant == ask.variant
+        )
         if (
             cached
             and may_reuse
@@ -4855,9 +5009,12 @@ class Client:
             return reply
         self.budget.take_turn(ask.limit)
         reply = self.exchange(url, cached, ask)
+        reply = reply._replace(
+            variant=ask.variant, rests_for=self.budget.rests.get(ask.limit, 0)
+        )
         if reply.status == 200 and ask.validate:
             ask.validate(Field(json.loads(reply.body), url))
-        if reply is not cached and reply.status in (200, *ask.null_if):
+        if reply != cached and reply.status in (200, *ask.null_if):
             self.cache.remember(key, reply)
         return reply
 
@@ -4956,6 +5113,7 @@ class Cache:
         self.store = store
         self.pace = pace
         self.as_of = time.time()  # No reply that is wanted at every poll is older than this.
+        self.longest_rest = 0.0  # Of the replies that were reused only to spare their quota.
 
     def recall(self, key: str) -> Reply | None:
         rows = self.store.read("SELECT checked, reply FROM replies WHERE key = ?", key)
@@ -4977,6 +5135,9 @@ class Cache:
             has_stood = cached.checked - cached.refused_since
             return cached if age < min(HOUR, 10 * has_stood) else None
         if self.is_fresh(url, age, freshness):
+            return cached
+        if age < cached.rests_for:
+            self.longest_rest = max(self.longest_rest, cached.rests_for)
             return cached
         return self.claim_or_share(key, cached.checked)
 
@@ -5036,13 +5197,13 @@ class Budget:
         self.unpaid = 0  # Requests not yet added to the RATE debt.
         self.quota_secs = 0.0  # What is to be added to the QUOTA debt.
         self.resets_in = 0.0  # When the quota will be whole again.
+        self.rests: dict[
+            str, float
+        ] = {}  # By limit: the debt to a quota other than the main one.
 
     def wait_for(self, debt: str) -> float:
         """Returns the seconds until a debt is paid."""
-        now = time.time()
-        return float(
-            max(0, self.store.read(DEBT_QUERY, self.account.key, debt, now)[0][0] - now)
-        )
+        return self.charge(debt, secs=0)
 
     def charge(
         self, debt: str, *, secs: float, credit: float = 0, most: float = NEVER
@@ -5052,15 +5213,23 @@ class Budget:
         `credit` is how much can be saved up by spending nothing, and `most` is the greatest that
         the debt may become.
         """
-        if secs <= 0:
-            return self.wait_for(debt)
         key = self.account.key
-        now = time.time()
-        with self.store.transaction(write=True) as db:
+        with self.store.transaction(write=secs > 0) as db:
+            # Only now that the lock is held, or a newer row would pass for a clock set back.
+            now = time.time()
             paid: float = db.execute(DEBT_QUERY, [key, debt, now]).fetchone()[0]
-            paid = min(max(paid, now - credit) + secs, now + most)
-            db.execute("REPLACE INTO debts VALUES (?, ?, ?, ?)", [key, debt, now, paid])
+            if secs > 0:
+                paid = min(max(paid, now - credit) + secs, now + most)
+                db.execute("REPLACE INTO debts VALUES (?, ?, ?, ?)", [key, debt, now, paid])
         return max(0, paid - now)
+
+    def charge_quota(self, debt: str, secs: float, resets_in: float) -> float:
+        """Adds to a quota's debt, which ends at its reset. A tenth of its period can be saved up."""
+        credit = self.quota_period(resets_in) / 10
+        return self.charge(debt, secs=secs, credit=credit, most=resets_in)
+
+    def quota_period(self, resets_in: float) -> float:
+        return max(resets_in, self.account.host.quota_period)
 
     def pause(self, limit: str, *, secs: float) -> None:
         """Stops the requests under a limit, for every process."""
@@ -5085,12 +5254,18 @@ class Budget:
         self.unpaid += 1
         left, resets_in = quota_of(response)
         is_free = response.status == 304 and self.account.has_free_304s()
-        if resets_in and not is_free and limit == MAIN_LIMIT:
-            # At this price, half of what is left lasts until the reset. With no token all may go,
-            # less what one more poll would take.
-            spendable = left / 2 if self.account.token else left - BURST / 2
-            self.quota_secs += resets_in / max(1, spendable)
+        if is_free or not resets_in:
+            return
+        # At this price, half of the quota is left at its reset. With no token all may go, less what
+        # one more poll would take.
+        price = self.quota_period(resets_in) / max(1, left / 2)
+        if not self.account.token:
+            price = resets_in / max(1, left - BURST / 2)
+        if limit == MAIN_LIMIT:
+            self.quota_secs += price
             self.resets_in = resets_in
+        else:  # Only its own requests wait for this debt, so that red still comes at once.
+            self.rests[limit] = self.charge_quota(f"{limit} {QUOTA}", price, resets_in)
 
     def pay(self, is_first: bool, in_background: bool) -> float:
         """Adds this poll to the debts, and returns how long the wait's next poll must wait.
@@ -5102,9 +5277,7 @@ class Budget:
         if in_background:
             self.charge(BACKGROUND, secs=2 * max(secs, self.quota_secs), most=HOUR)
         for_rate = self.charge(RATE, secs=secs, credit=BURST * self.secs_per_request)
-        for_quota = self.charge(
-            QUOTA, secs=self.quota_secs, credit=self.resets_in / 10, most=self.resets_in
-        )
+        for_quota = self.charge_quota(QUOTA, self.quota_secs, self.resets_in)
         was_charged = self.quota_secs > 0 and not is_first
         if was_charged or not self.account.has_free_304s():
             return max(for_rate, for_quota)
@@ -5172,18 +5345,24 @@ def rate_limited(secs: float) -> Failure:
     return failure
 
 
+def too_large(what: str) -> Failure:
+    return Failure("too_large", f"{what}. Use a condition that does not read it.")
+
+
 def too_many_pages(url: str) -> Failure:
-    return unavailable(f"The list at {address(url)} runs past the limit of {MAX_PAGES} pages")
+    return too_large(f"The list at {address(url)} runs past the limit of {MAX_PAGES} pages")
 
 
 def network_failure(error: Exception, account: Account, settings: Settings) -> Failure:
     what = f"{account.api} could not be read ({quoted(settings.redact(str(error)), 300)})"
-    if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
-        advice = "Set SSL_CERT_FILE to the certificate of the authority that signed it"
-        return Failure("unavailable", f"{what}. {advice}, and restart.")
-    return unavailable(
+    failure = unavailable(
         f"{what}; if that lasts, check the network and {account.host.api_variable}"
     )
+    if isinstance(getattr(error, "reason", None), ssl.SSLCertVerificationError):
+        advice = "Set SSL_CERT_FILE to the certificate of the authority that signed it"
+        failure = Failure("unavailable", f"{what}. {advice}, and restart.")
+    failure.is_offline = isinstance(error, OSError)
+    return failure
 
 
 # ==== 17. Providers: what reading any host involves ===============================================
@@ -5300,6 +5479,7 @@ class Host(NamedTuple):
     default_api: str
     headers: Object
     requests_per_interval: float  # The budget, for each minimum interval.
+    quota_period: float  # How often a quota is made whole, at the least.
     has_free_304s: bool  # Given a token.
     token_variable: str  # The one that a message names.
     rights: str  # What a token needs.
@@ -5452,9 +5632,7 @@ class Provider(ABC):
         if not self.is_side_read:
             return ask._replace(endpoint=endpoint)
         freshness = ONCE if ask.freshness is ONCE else SELDOM
-        return ask._replace(
-            freshness=freshness, variant=f"side {ask.variant}", endpoint=f"side {endpoint}"
-        )
+        return ask._replace(freshness=freshness, scope="side", endpoint=f"side {endpoint}")
 
     # -- The snapshot
 
@@ -5533,7 +5711,9 @@ class Provider(ABC):
         )
         reactions = self.read_reactions(None, Ask(freshness))
         for comment in callers[-3:]:
-            reactions += self.read_reactions(comment, Ask(freshness, comment.reaction_mark))
+            reactions += self.read_reactions(
+                comment, Ask(freshness, variant=comment.reaction_mark)
+            )
         return reactions
 
     def read_pinned_tip(self, head: Head) -> str | None:
@@ -5593,23 +5773,26 @@ class Provider(ABC):
         check = inquiry.check
         annotating = Worker(self.read_annotations, check)
         step = in_time(Worker(self.read_step, check), FailedStep())
-        log = ""
+        found = Explanation()
         if inquiry.wants_log and check.log_path:
-            log = in_time(Worker(self.log_excerpt, check, step, deadline - 0.2), "")
-        return Explanation(step.name, log, in_time(annotating, []))
+            found = in_time(Worker(self.log_excerpt, check, step, deadline - 0.2), found)
+        return found._replace(step=step.name, annotations=in_time(annotating, []))
 
-    def log_excerpt(self, check: Check, step: FailedStep, deadline: float) -> str:
+    def log_excerpt(self, check: Check, step: FailedStep, deadline: float) -> Explanation:
         """Returns an excerpt of as much of a log as arrives by the deadline."""
-        ending = []
+        is_cut_short = False
 
         def pieces() -> Iterator[bytes]:
+            nonlocal is_cut_short
             try:
                 yield from self.log_once_it_is_there(check, deadline)
             except Failure:
-                ending.append(CUT_SHORT)
+                is_cut_short = True
 
-        found = excerpt(log_lines(pieces()), step.began, self.client.settings.redact)
-        return joined("\n", found, *ending) if found else ""
+        log = excerpt(log_lines(pieces()), step.began, self.client.settings.redact)
+        if log and is_cut_short:
+            log += f"\n{CUT_SHORT}"
+        return Explanation(log=log, is_cut_short=is_cut_short)
 
     def log_once_it_is_there(self, check: Check, deadline: float) -> Iterator[bytes]:
         """Yields a job's log, which may not be found for a second or two after the job has ended."""
@@ -6196,7 +6379,8 @@ class GitHub(Provider):
         body = {"query": query, "variables": {"owner": owner, "name": name, **variables}}
         ask = Ask(
             SLOWLY,
-            digest(body, variant),
+            digest(body),
+            variant,
             validate=self.raise_errors,
             limit="graphql",
             query=body,
@@ -6340,13 +6524,15 @@ class GitHub(Provider):
     def read_reviews(self, head: Head) -> Stances:
         latest = {}
         rows = self.rows(f"{self.pull_path}/reviews")
+        has_objections = any(row.text("state") == "CHANGES_REQUESTED" for row in rows)
+        by_review = self.inline_comments() if has_objections else {}
         # Ids are in the order of drafting, and not of sending.
         for row in sorted(rows, key=lambda row: row.text("submitted_at")):
             state = row.word("state").lower()
             if state != "commented" and row.at("submitted_at"):
                 review = self.event("review", row, state=state)
                 author = review.data["author"]
-                inline = self.inline_comments()[row.id] if state == "changes_requested" else ()
+                inline = by_review.get(row.id, ()) if state == "changes_requested" else ()
                 latest[author] = Stance(
                     review.id,
                     author,
@@ -7031,6 +7217,7 @@ HOSTS = {
         # The next version of the API drops merge_commit_sha.
         headers={"Accept": "application/vnd.github+json", "X-GitHub-Api-Version": "2022-11-28"},
         requests_per_interval=9.5,  # It throttles a token at 900 reads a minute, 304s included.
+        quota_period=HOUR,
         has_free_304s=True,
         token_variable="GITHUB_TOKEN",
         rights="read access to Pull requests, Contents, Commit statuses, Actions and Checks",
@@ -7048,6 +7235,7 @@ HOSTS = {
         default_api="https://gitlab.com/api/v4",
         headers={"Accept": "application/json"},
         requests_per_interval=1,  # GitLab.com allows a free account 100 a minute.
+        quota_period=MINUTE,
         has_free_304s=False,
         token_variable="GITLAB_TOKEN",
         rights="the read_api scope",
@@ -7215,9 +7403,10 @@ def output_of(*command: str, stdin: str = "", env: Object | None = None) -> str:
 
 
 # ==== 21. Settings: the environment and the login =================================================
-# The environment is read once, and a bad value ends the program there. A message names the variable
-# and never quotes it, as a token may have been put in the wrong one. The login of gh or glab is
-# asked for only when a poll needs it, since a client gives a server about a second to start.
+# The environment is read once. A bad value ends a command, but not the server, since no client
+# shows why one failed to start: the calls that need the setting return the error. A message names
+# the variable and never quotes it, as a token may have been put in the wrong one. The login of gh or
+# glab is asked for only when a poll needs it, since a client gives a server about a second to start.
 
 TOKEN = r"""[!#-&(-\[\]-~]+"""  # http.client would refuse a line break, and quote the token.
 
@@ -7232,14 +7421,16 @@ class Account:
 
     skew = 0.0  # How far the host's clock was ahead of ours at its last reply, to a second.
 
-    def __init__(self, host: Host, env: Object, may_log_in: bool) -> None:
+    def __init__(self, host: Host, env: Object, may_log_in: bool, mistake: str | None) -> None:
         self.host = host
         self.env = env
+        self.mistake = mistake  # A bad setting. While there is one, no request is sent.
         self.api = env.get(host.api_variable, host.default_api).rstrip("/")
         if not origin(self.api) or re.search(r"[^!-~]|[@?#]", self.api):
-            raise invalid(
+            self.mistake = (
                 f"{host.api_variable} must be a plain address, such as {host.default_api}."
             )
+            self.api = host.default_api
         self.web = re.sub(r"(?<=://)api\.|/api/v\d+$", "", self.api)  # Where its pages are.
         self.hostname = urlsplit(self.web).netloc
 
@@ -7247,7 +7438,7 @@ class Account:
         self.variable = next(filter(env.get, variables), host.token_variable)
         self.token: str = env.get(self.variable, "")
         if self.token and not re.fullmatch(TOKEN, self.token):
-            raise invalid(f"{self.variable} must be the token alone, without quotes or spaces.")
+            self.mistake = f"{self.variable} must be the token alone, without quotes or spaces."
         self.tokens = [self.token]  # All that it has had, to be hidden wherever they turn up.
         self.uses_login = may_log_in and not self.token
         self.logging_in = threading.Lock()
@@ -7256,6 +7447,10 @@ class Account:
     def key(self) -> str:
         """Stands for the account in the database, which never holds a token."""
         return digest(self.api, self.token)
+
+    def raise_mistake(self) -> None:
+        if self.mistake:
+            raise invalid(f"{self.mistake} Mend that, and restart.")
 
     def has_free_304s(self) -> bool:
         return self.host.has_free_304s and bool(self.token)
@@ -7300,6 +7495,7 @@ class Settings:
 
     def __init__(self, environ: Object) -> None:
         self.env = {name: value.strip() for name, value in environ.items() if is_set(value)}
+        self.mistake: str | None = None  # Of a variable that every host needs.
         self.db = os.path.abspath(os.path.expanduser(self.env.get("DUMBWAITER_DB", DEFAULT_DB)))
         self.await_ttl = self.read("DUMBWAITER_AWAIT_TTL_SECS", SECONDS, 900)
         # The minimum's default gives way to the maximum, and that to a minimum that is set.
@@ -7307,7 +7503,8 @@ class Settings:
         self.poll_min = self.read("DUMBWAITER_POLL_MIN_SECS", SECONDS, min(1, most))
         self.poll_max = max(most, self.poll_min)
         if not self.poll_min:
-            raise invalid("DUMBWAITER_POLL_MIN_SECS and _MAX_SECS must be more than 0.")
+            self.mistake = "DUMBWAITER_POLL_MIN_SECS and _MAX_SECS must be more than 0."
+            self.poll_min = 1
         self.settle = self.read("DUMBWAITER_SETTLE_SECS", SECONDS, 30)
         self.grace = 4 * self.settle
         self.confirm = self.poll_min / 2  # How long a failure that may be undone must stand.
@@ -7316,7 +7513,8 @@ class Settings:
         self.debug = self.read("DUMBWAITER_DEBUG", FLAG)
         may_log_in = self.read("DUMBWAITER_LOGIN", FLAG, True)
         self.accounts = {
-            name: Account(host, self.env, may_log_in) for name, host in HOSTS.items()
+            name: Account(host, self.env, may_log_in, self.mistake)
+            for name, host in HOSTS.items()
         }
 
     def read(self, name: str, kind: Argument, default: Json = False) -> Json:
@@ -7324,7 +7522,8 @@ class Settings:
         try:
             return kind.parse(self.env.get(name, default))
         except ValueError as expected:
-            raise invalid(f"{name} must be {expected}.") from None
+            self.mistake = f"{name} must be {expected}."
+            return default
 
     def redact(self, words: str) -> str:
         """Hides every token. A very short one is a dummy, and hiding it in data would mangle words."""
@@ -7368,8 +7567,11 @@ def like(
     """Returns an argument that takes what fits a pattern, and converts the pattern's first group."""
 
     def parse(value: Json) -> Json:
-        found = re.fullmatch(pattern, str(value).strip(), re.IGNORECASE | re.DOTALL)
-        if not found or isinstance(value, (list, dict)) or len(found[0]) > 2000:
+        typed = str(value).strip()
+        if isinstance(value, (list, dict)) or len(typed) > 2000:
+            raise ValueError(expected)
+        found = re.fullmatch(pattern, typed, re.IGNORECASE | re.DOTALL)
+        if not found:
             raise ValueError(expected)
         return convert(capped(found[1] or "", 2000))
 
@@ -7394,7 +7596,7 @@ TIME = like("(.+)", "an ISO 8601 date or time", checked_time)
 # A task's id is its wait's and a number, and is all that a model may have been shown.
 WAIT_ID = like(r"(.+?)(?:\.\d+)?", "a wait_id", str.lower)
 SECONDS = like(
-    r"([0-9]*\.?[0-9]+(?:e[+-]?[0-9]+)? ?[smhd]?)",
+    r"((?:[0-9]*\.)?[0-9]+(?:e[+-]?[0-9]+)? ?[smhd]?)",
     "a number of seconds, 0 or more, or a time such as 90s, 10m, 2h or 1d",
     seconds_in,
     type="number",
@@ -7692,6 +7894,8 @@ def keys_in_string(typed: str, settings: Settings) -> Object:
         if found := re.fullmatch(f"(?is){HOSTS[provider].page_pattern}", path):
             return {**found.groupdict(), "provider": provider}
     if origin(url) and not places and url.count("/") > 4:
+        for account in settings.accounts.values():  # It may be the very host that was meant.
+            account.raise_mistake()
         raise unconfigured("That URL", url)
     raise invalid(
         f"The selector names no pull request, branch, tag, commit or run. {SELECTOR_HINT}"
@@ -7789,6 +7993,7 @@ def new_wait(arguments: Object, previous: Wait | None, settings: Settings) -> Wa
     )
     old = previous or blank
     subject = subject_asked(arguments, inherited_subject(old), settings)
+    settings.accounts[subject.provider].raise_mistake()
     conditions = conditions_asked(arguments, subject, old.conditions)
     filters = dict(old.filters)
     if "events" in parts_for(old.conditions) - parts_for(conditions):
@@ -7856,6 +8061,10 @@ def main(argv: Strings | None = None) -> int:
         stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
     try:
         if not argv:
+            if sys.stdin.isatty():
+                to_stderr(
+                    "dumbwaiter: this is the MCP server, on stdio. For commands, see --help."
+                )
             run_server(Settings(environ))
         options = parse_command(argv)
         if options.command == "skill":
@@ -7927,11 +8136,10 @@ def run_command(options: Any, settings: Settings) -> int:
     given = vars(options)
     timeout = parse_arguments({"timeout": TIMEOUT}, given)
     settings.await_ttl = timeout.get("timeout", settings.await_ttl)
-    if "DUMBWAITER_DB" not in settings.env:
-        settings.db = (
-            database_with(given.get("after") or given.get("wait_id", "")) or settings.db
-        )
-    tools = Tools(settings)
+    for account in settings.accounts.values():
+        if account.mistake:
+            raise invalid(account.mistake)
+    tools = tools_within_reach(given, settings)
     call = Call(ProgressPrinter().show)
     call.wants_events = False
     signal.signal(signal.SIGINT, call.cancel)
@@ -7959,17 +8167,40 @@ def run_command(options: Any, settings: Settings) -> int:
     return exit_status(options.command, answer.result)
 
 
-def database_with(wait_id: str) -> str:
-    """Returns the database that has a wait: in state/ here or above, or else the plugins'."""
+class CopyOfStore(Store):
+    """Reads a database without upgrading it, as an older release may be using it."""
+
+    def open(self, write: bool, patience: float) -> sqlite3.Connection:
+        copy = sqlite3.connect(":memory:", isolation_level=None)
+        copy.row_factory = sqlite3.Row
+        with closing(super().open(False, patience)) as db:
+            db.execute("BEGIN")
+            db.execute("PRAGMA user_version")  # The backup would wait for a lock for ever.
+            db.backup(copy)
+        return copy
+
+
+def tools_within_reach(given: Object, settings: Settings) -> Tools:
+    """Returns the tools for a command. Waits are sought in state/ here and above, and the plugins'."""
+    if "DUMBWAITER_DB" in settings.env:
+        return Tools(settings)
     folders = Path.cwd(), *Path.cwd().parents
-    paths = [*(folder / DEFAULT_DB for folder in folders), Path(os.path.expanduser(PLUGIN_DB))]
-    for path in filter(os.path.isfile, paths):
-        # Not through Store, which would upgrade a database that is none of this command's business.
-        with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(path)) as db:
-            query = "SELECT 1 FROM waits WHERE id = ?"
-            if db.execute(query, [WAIT_ID.parse(wait_id)]).fetchall():
-                return str(path)
-    return ""
+    paths = [*(str(folder / DEFAULT_DB) for folder in folders), os.path.expanduser(PLUGIN_DB)]
+    paths = list(filter(os.path.isfile, paths))
+    wait_id = given.get("after") or given.get("wait_id", "")
+    settings.db = next((path for path in paths if has_wait(path, wait_id)), settings.db)
+    tools = Tools(settings)
+    if given["command"] == "list":
+        tools.also_listed = [CopyOfStore(path) for path in paths if path != settings.db]
+    return tools
+
+
+def has_wait(path: str, wait_id: str) -> bool:
+    # Not through Store, which would upgrade a database that is none of this command's business.
+    with suppress(sqlite3.Error, ValueError), closing(sqlite3.connect(path)) as db:
+        query = "SELECT 1 FROM waits WHERE id = ?"
+        return bool(db.execute(query, [WAIT_ID.parse(wait_id)]).fetchall())
+    return False
 
 
 # A target that names its repository. A branch's name may have slashes too.

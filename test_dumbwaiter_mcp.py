@@ -7148,7 +7148,7 @@ class Toy(Provider):
 """
 TOY_ROW = """
     "toy": Host(
-        Toy, "TOY_API_URL", "https://toy.test", {}, 1, False, "TOY_TOKEN", "any rights", "toy", "token", None,
+        Toy, "TOY_API_URL", "https://toy.test", {}, 1, 60, False, "TOY_TOKEN", "any rights", "toy", "token", None,
         mark="~", project_pattern=r"\\w+/\\w+", page_pattern=r"/(?P<repo>.+)/change/(?P<pr>\\d+)(?P<revision>)",
     ),
 """
@@ -8477,8 +8477,9 @@ class SettingsTest(unittest.TestCase):
             "GITLAB_TOKEN": ["sec\nret", '"secret"', "sécret"],
         }.items():
             for value in values:
+                settings = dw.Settings({"DUMBWAITER_POLL_MAX_SECS": "30", name: value})
                 with self.assertRaisesRegex(dw.Failure, name) as caught:
-                    dw.Settings({"DUMBWAITER_POLL_MAX_SECS": "30", name: value})
+                    settings.accounts["gitlab" if "GITLAB" in name else "github"].raise_mistake()
                 self.assertNotIn(value, str(caught.exception).replace("0.001", ""))
 
 
@@ -8821,7 +8822,7 @@ class CommandLineTest(Story):
             "condition must be one of needs_attention", self.run_command("wait", self.selector, "green", status=2)[1]
         )
         self.assertIn("GITHUB_TOKEN", self.run_command("wait", "acme/secret#1", status=2)[1])
-        self.assertRegex(self.run_command(status=2, engine="x")[1], r"\Adumbwaiter: DUMBWAITER_ENGINE .*\n\Z")
+        self.assertRegex(self.run_command("list", status=2, engine="x")[1], r"\Adumbwaiter: DUMBWAITER_ENGINE .*\n\Z")
 
     def test_the_skill_and_the_version(self):
         self.assertRegex(
@@ -9421,7 +9422,8 @@ class FaultsTest(Story):
             self.pull.job("test", "success")
             fault = self.fake.fail(f"({self.pull.head}|x)/status", response)
             wait = self.start("checks_succeeded")
-            self.assertEqual((wait["status"], wait["error"]["kind"], self.is_error), ("pending", "unavailable", False))
+            kind = "too_large" if response is endless else "unavailable"
+            self.assertEqual((wait["status"], wait["error"]["kind"], self.is_error), ("pending", kind, False))
             self.assertNotIn(TOKENS["github"], json.dumps(wait))
             fault.times = 0
             self.assertNotIn("error", self.expect(self.outcome(wait), "satisfied"))
@@ -10011,7 +10013,7 @@ class StorageTest(Story):
         records = dw.Wait, *dw.RECORDS.values(), dw.QueuedEvent, dw.Alarm, dw.Next, dw.Step, dw.Reply
         self.assertEqual(
             (dw.FORMAT, dw.digest(dw.SCHEMA.split(), [each._fields for each in records])),
-            (4, "9d47daa4e891be8b4f7cfcab"),
+            (4, "eaa7f97af4373defe29cd6fd"),
         )
 
 
@@ -10213,6 +10215,7 @@ class RecoveryTest(RuleStory):
             result = self.expect(task.get("result", task)["structuredContent"], "pending")
             self.assertEqual(result["error"]["kind"], "unavailable")
             fault.times = 0
+            self.eventually(lambda: "error" not in server.call("wait_status", wait_id=wait_id))
         self.pull.merge()
         self.expect(server.call("wait_await", wait_id=wait_id, timeout_secs=PATIENCE / 2), "satisfied")
 
@@ -10306,6 +10309,224 @@ class RecoveryTest(RuleStory):
                 pull.finish(job)
                 self.fake.fail("", slowly)
                 self.assertEqual(self.green(wait)["head_sha"], first)
+
+
+class WatchGoesOnTest(RuleStory):
+    """On a laptop, short of quota, and with much to say."""
+
+    keeps_connections = False
+
+    def task_status(self, wait, seconds):
+        """Asks about a wait's latest task after some time, as a client does."""
+        self.later(seconds)
+        call = dw.Call()
+        call.wants_task, number = True, len(self.tools.store.load(wait["wait_id"]).alarms)
+        call.params = {"taskId": f"{wait['wait_id']}.{number}"}
+        return dw.Server(self.tools).get_task(call)["status"]
+
+    def test_a_task_that_has_read_its_host_keeps_working_while_connections_fail(self):
+        wait = self.start("pr_merged")
+        offline = self.fake.fail("", lambda handler: "handled")
+        never_read = self.start("pr_merged")
+        self.assertEqual({self.task_status(wait, 60) for _ in range(10)}, {"working"})
+        self.assertEqual(self.task_status(never_read, 1), "completed")
+        offline.times = 0
+        self.pull.merge()
+        self.assertEqual(self.task_status(wait, 60), "completed")
+
+    def test_a_host_that_answers_with_errors_raises_one_alarm_for_each_outage(self):
+        wait = self.start("pr_merged")
+        for _ in range(2):
+            outage = self.fake.fail("", reply(502))
+            self.assertEqual([self.task_status(wait, 60) for _ in range(10)].count("completed"), 1)
+            outage.times = 0
+            self.assertEqual(self.task_status(wait, 60), "working")
+
+    def test_the_server_starts_with_a_bad_variable_and_the_calls_that_need_it_say_so(self):
+        self.provider = "gitlab"
+        stored = self.start("pr_merged")
+        self.fake.requests.clear()
+        for name, value in (
+            ("GITLAB_API_URL", "gitlab.test/api/v4"),
+            ("GITLAB_TOKEN", "a b"),
+            ("DUMBWAITER_SETTLE_SECS", "x"),
+        ):
+            server = self.spawn(**{name: value})
+            urls = "acme/widgets!42", "https://gitlab.test/acme/widgets/-/merge_requests/42"
+            results = [server.call("wait_start", selector=url, condition="pr_merged") for url in urls]
+            results.append(server.call("wait_await", wait_id=stored["wait_id"]))
+            self.assertEqual([name in each["error"]["message"] for each in results], [True] * 3)
+            self.assertEqual(len(server.call("wait_list", status="pending")["waits"]), 1)
+            self.assertEqual(self.fake.requests, [])
+        self.pending(
+            self.spawn(GITLAB_API_URL="x").call("wait_start", selector="acme/widgets#42", condition="pr_merged")
+        )
+
+    def test_a_clock_that_is_set_back_during_a_poll_stalls_nothing(self):
+        def set_back(handler):
+            self.clock.error -= 5 * HOUR
+
+        wait = self.start("pr_merged")
+        self.fake.fail("", set_back, times=1)
+        self.pending(self.poll(wait))
+        self.pull.merge()
+        self.expect(self.poll(wait), "satisfied")
+
+    def test_a_clock_that_is_set_back_does_not_keep_a_refusal_from_ending_an_await(self):
+        self.restart(**QUICK)
+        wait = self.start("pr_merged")
+        self.fake.fail("", lambda handler: setattr(self.clock, "error", self.clock.error - HOUR) or reply(401))
+        self.expect(self.call("wait_await", wait_id=wait["wait_id"], timeout_secs=5), "pending")
+
+    def test_a_writer_that_waits_for_the_lock_keeps_the_debt(self):
+        self.start("pr_merged")
+        settings, store = self.tools.settings, dw.Store(self.db)
+        other, ours = (dw.Budget(settings.accounts["github"], settings, each) for each in (self.tools.store, store))
+
+        def open_late(write, patience):
+            self.later(2)
+            other.charge(dw.RATE, secs=100)
+            return dw.Store.open(store, write, patience)
+
+        store.open = open_late
+        self.assertGreater(ours.charge(dw.RATE, secs=1), 100)
+        self.assertGreater(ours.wait_for(dw.RATE), 190)
+
+    def test_half_of_either_quota_is_left_at_its_reset_and_graphqls_never_delays_red(self):
+        self.fake.graphql_remaining = 40
+        job = self.pull.job("test")
+        wait = self.start("needs_attention")
+        for _ in range(115):
+            wait = self.pending(self.poll(wait, 30))
+        self.assertGreaterEqual(self.fake.graphql_remaining, 20)
+        self.assertIn("slowed", wait["summary"])
+        self.pull.finish(job, "failure")
+        self.expect(self.poll(wait, 3), "satisfied")
+
+        self.later(HOUR)
+        wait = self.start("pr_merged")
+        self.fake.remaining = 40
+        for _ in range(115):
+            self.pull.stars += 1
+            self.pending(self.poll(wait, 30))
+        self.assertGreaterEqual(self.fake.remaining, 20)
+
+    def test_next_is_never_cut_however_many_waits_are_awaited(self):
+        others = [self.start("pr_merged")["wait_id"] for _ in range(99)]
+        for name in "abc":
+            self.pull.job(
+                name, "failure", log="".join(f"Error: {name * 150} {chr(65 + n)}\n" for n in range(26)).encode()
+            )
+        self.pull.job("slow")
+        self.pull.comment("語\n" * 2000)
+        for count in 29, 99:
+            wait = self.start("checks_succeeded", "comment_received", since="2020-01-01", read=False)
+            result = self.call("wait_await", wait_ids=[wait["wait_id"], *others[:count]])
+            self.assertEqual(calls_in(result)[-1][1]["wait_ids"], others[:count])
+            self.assertEqual(next_call(result)["wait_ids"], others[:count])
+            self.assertEqual(result.get("other_wait_ids"), others[:count] if count == 29 else None)
+            page = self.poll(result, 0, offset=result["next_offset"]) if "next_offset" in result else result
+            self.assertEqual(len(page["events"]), 1)
+
+    def test_a_log_that_was_cut_short_comes_again(self):
+        self.patch(mock.patch.object(dw, "LOG_SECS", 1))
+        job = self.pull.job("test", "failure", log=broken("gear"))
+        slow = self.pull.job("slow")
+        half = reply(200, b"Starting\n", Content_Length=999)
+        self.fake.fail(f"/blobs/.*/{job.id}", half, times=1)
+        red = self.start("checks_succeeded")
+        self.assertIn("could not be read to its end", red["checks"]["failed"][0]["log"])
+        self.pull.finish(slow)
+        self.assertIn(
+            "gear", self.seen_through(self.start("checks_completed", after=red))["checks"]["failed"][0]["log"]
+        )
+
+    def test_what_is_too_large_is_refused_by_name_and_not_fetched_at_every_poll(self):
+        self.patch(mock.patch.object(dw, "MAX_REPLY_BYTES", 20_000))
+        pages = reply(200, [], Link=f'<{self.fake.url}/x?page=101>; rel="last"')
+        for response, limit in (reply(200, b" " * 30_000), "16 MiB"), (pages, "100 pages"):
+            with self.scene(limit):
+                fault = self.fake.fail("issues/42/comments", response, times=99)
+                result = self.call("wait_start", selector=self.selector, condition="comment_received", timeout_secs=5)
+                self.assertEqual((result["status"], result["error"]["kind"]), ("pending", "too_large"))
+                self.assertRegex(result["error"]["message"], f"^(?!.*(network|keep awaiting)).*{limit}")
+                for _ in range(20):
+                    self.poll(result)
+                self.assertLessEqual(99 - fault.times, 5)
+
+    def test_a_malformed_reply_is_described_in_its_own_hosts_keys(self):
+        for self.provider, key, expected in (
+            ("github", "head", "body.head.ref"),
+            ("gitlab", "source_branch", "body.source_branch"),
+        ):
+            with self.scene(self.provider):
+                path = self.on_host("/repos/acme/widgets/pulls/42", "/gitlab/api/v4/projects/77/merge_requests/42")
+                self.fake.fail("/42$", reply(200, {**self.fake.page(path).body, key: None}))
+                self.assertIn(f"{expected} is malformed", self.start("pr_merged")["error"]["message"])
+
+    def test_a_chain_is_stored_in_room_that_grows_with_its_length(self):
+        self.pull.bots.add("robot")
+        result, sizes = self.start("comment_received", include_bots=False), []
+        for number in range(1, 21):
+            self.pull.comment(f"{number} {'x' * 2000}", "robot")
+            self.pull.comment("hello")
+            result = self.start(after=self.expect(self.poll(result), "satisfied"))
+            sizes += self.sql("SELECT sum(length(wait)) FROM waits")[0]
+        self.assertLess(sizes[19], 2.1 * sizes[9])
+        self.assertEqual(self.start(after=result, include_bots=True)["event_count"], 20)
+
+    def test_an_earlier_wait_of_a_chain_can_be_continued_again(self):
+        results = [self.start("comment_received")]
+        for body in "one", "two", "three":
+            self.pull.comment(body)
+            results.append(self.start(after=self.poll(results[-1])))
+        self.assertEqual(self.bodies(self.start(after=results[0])), ["two", "three"])
+        self.assertEqual(self.bodies(self.start(after=results[1])), ["three"])
+
+    def test_a_reply_that_drips_is_hung_up_on(self):
+        self.patch(mock.patch.object(dw, "MAX_REPLY_SECS", 0.2))
+        hung_up = []
+
+        def drip(handler):
+            try:
+                handler.wfile.write(starts.pop())
+                while not self.fake.stopped.wait(0.01):
+                    handler.wfile.write(b"0")
+            except OSError:
+                hung_up.append(True)
+            return "handled"
+
+        starts = [b"HTTP/1.1 200 OK\r\nX-Drip: ", b"HTTP/1.1 200 OK\r\n\r\n"]
+        self.fake.fail("", drip, times=2)
+        for _ in range(2):
+            self.assertIn("timed out", self.start("pr_merged")["error"]["message"])
+        self.eventually(lambda: len(hung_up) == 2)
+
+
+class FirstDayAtTheShellTest(ShellStory):
+    def test_list_shows_the_plugins_waits_too_and_leaves_an_older_database_as_it_is(self):
+        ids = []
+        for path in (self.folder, ".dumbwaiter", "waits.sqlite"), (self.project, "state", "dumbwaiter.sqlite"):
+            self.db = os.path.join(*path)
+            self.restart()
+            ids.append(self.start("pr_merged")["wait_id"])
+        self.db = os.path.join(self.folder, "state", "dumbwaiter.sqlite")
+        os.makedirs(os.path.dirname(self.db))
+        self.sql("VACUUM")  # A format older than any.
+        listed = json.loads(self.ended(self.launch("list", "--json", db=""), 0).out)["waits"]
+        self.assertEqual([wait["wait_id"] for wait in listed], ids[::-1])
+        self.assertEqual(self.sql("PRAGMA user_version"), [(0,)])
+
+    def test_with_no_arguments_at_a_terminal_it_says_what_it_is(self):
+        ours, theirs = os.openpty()
+        self.addCleanup(os.close, ours)
+        self.addCleanup(os.close, theirs)
+        os.write(ours, b"\x04")
+        environment = bare(self.fake.environment(self.db))
+        done = subprocess.run(
+            [sys.executable, dw.__file__], stdin=theirs, env=environment, capture_output=True, timeout=PATIENCE
+        )
+        self.assertRegex(done.stderr, rb"\A[^\n]*MCP server[^\n]*--help[^\n]*\n\Z")
 
 
 # ==== 12. Upgrades: databases that earlier releases wrote =============================================================

@@ -3,11 +3,13 @@
     python .ci/bench.py PATH_TO_GH [MEASURE ...]
 
 `gh` is on conda-forge, and 1.0.0 is taken from git's history. It needs Linux and root, and moves itself into a network
-namespace that has only loopback. It takes about 5 minutes, and exits with 1 if a target is missed.
+namespace that has only loopback. It takes about 12 minutes, and exits with 1 if a target is missed.
 """
 
 import argparse
 import json
+import os
+import sqlite3
 import statistics
 import subprocess
 import sys
@@ -401,7 +403,101 @@ def fleet():
     report(f"{figure}: GraphQL points an hour for each", f"{points:.0f}", points <= 150, 150)
 
 
+def crowd():
+    """Fifty agents on one database, whose lock another process holds for 1.6 s in every 5."""
+
+    def hold_the_lock():
+        db = sqlite3.connect(f"{fake.folder}/waits.sqlite", timeout=30, isolation_level=None)
+        while not fake.stopped.is_set():
+            db.execute("BEGIN IMMEDIATE")
+            time.sleep(1.6)
+            db.execute("COMMIT")
+            fake.stopped.wait(3.4)
+
+    with stage(LATENCY) as fake:
+        servers = [fake.dumbwaiter() for _ in range(50)]
+        watches = watch_running_checks(fake.open_pulls(50), servers, "needs_attention")
+        in_background(hold_the_lock)
+        time.sleep(30)  # Until the first polls are repaid.
+        began, first = time.time(), time.monotonic()
+        for number, watch in enumerate(watches[:8]):
+            sleep_until(first + 11.3 * number)
+            fail_a_job(watch)
+        delays = [await_the_red(watch)[1] for watch in watches[:8]]
+        sent = fake.sent_since(began).sent
+    figure = "50 agents with needs_attention, on a database that is locked a third of the time"
+    report(f"{figure}: requests a minute", f"{sent:.0f}", sent <= 700, 700)
+    value = f"{max(delays):.1f} s; the mean {statistics.mean(delays):.1f} s"
+    report(f"{figure}: longest delay to a red", value, max(delays) <= 25, "25 s")
+
+
 # ==== Time and memory =================================================================================================
+
+
+def processor_secs(server):
+    fields = Path(f"/proc/{server.child.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def cost_of(arrange, condition):
+    """The server's processor time for one wait, once it has warmed up on another pull request."""
+    with stage() as fake:
+        fake.quota = fake.remaining = 10**7
+        server = fake.dumbwaiter(poll_min_secs=0.05)
+        server.call("wait_start", selector=f"acme/widgets#{fake.open_pull(number=1).number}", condition=condition)
+        arrange(fake.pull)
+        before = processor_secs(server)
+        server.result(server.watch(condition=condition))
+        return processor_secs(server) - before
+
+
+def chain_megabytes(links):
+    with stage() as fake:
+        fake.quota = fake.remaining = 10**7
+        fake.pull.bots.add("robot")
+        server = fake.dumbwaiter(poll_min_secs=0.01)
+        wait = server.call(
+            "wait_start", selector="acme/widgets#42", condition="comment_received", filters={"include_bots": False}
+        )
+        for number in range(links):
+            fake.pull.comment(f"{number} {'x' * 2000}", "robot")
+            fake.pull.comment("hello")
+            server.call("wait_await", wait_id=wait["wait_id"])
+            wait = server.call("wait_start", after=wait["wait_id"])
+        return Path(fake.folder, "waits.sqlite").stat().st_size / 1e6
+
+
+def growth():
+    def objections(count):
+        def arrange(pull):
+            reviews = [pull.review("CHANGES_REQUESTED", f"user{number}") for number in range(count)]
+            for review in islice(cycle(reviews), 500):
+                pull.inline("Why?", review.author, review)
+
+        return cost_of(arrange, "needs_attention")
+
+    def matrix(count):
+        def arrange(pull):
+            for result in "cancelled", "skipped":
+                run = pull.run()
+                for number in range(count if result == "cancelled" else 1):
+                    pull.job(f"test ({number})" if result == "cancelled" else "test", result, run)
+            pull.job("lint", "success")
+
+        return cost_of(arrange, "checks_succeeded")
+
+    short, long = chain_megabytes(50), chain_megabytes(250)
+    report("A chain of 50 links, each with a hidden 2 KB comment", f"{short:.1f} MB", short <= 1.5, "1.5 MB")
+    report("The same of 250 links", f"{long:.1f} MB", long <= 5.5 * short, "linear")
+    ratio = objections(50) / objections(1)
+    report("500 inline comments in 50 change requests, against in one", f"{ratio:.1f} times", ratio <= 1.5, 1.5)
+    ratio = matrix(3000) / matrix(300)
+    report("A cancelled matrix of 3,000 jobs, against 300", f"{ratio:.1f} times", ratio <= 11, "linear")
+    with stage() as fake:
+        server, began = fake.dumbwaiter(), time.monotonic()
+        assert "error" in server.call("wait_await", wait_id="w_1", timeout_secs="1" * 8000 + "x")
+        took = time.monotonic() - began
+    report("Refusing a timeout_secs of 8,000 digits", f"{took:.2f} s", took <= 0.1, "0.1 s")
 
 
 def start_up(program, environment):
@@ -436,7 +532,7 @@ def startup():
 
 # The first mostly sleep, so they run side by side. The others keep the processor busy, and run alone.
 TOGETHER = verdicts, requests, busy, gitlab, writes, fleet, pushes
-ALONE = delay, log, startup
+ALONE = delay, crowd, log, growth, startup
 
 
 def take(measure):
