@@ -5951,7 +5951,7 @@ class AttentionOnAnyHost:
         self.arrange("failure")
         slow = self.pull.job("e2e")
         first = self.wakes(self.attend(), ["checks_failed", "checks_pending", "review"])
-        self.assertNotRegex(first["next"], RE_RUN)
+        self.assertEqual(bool(re.search(RE_RUN, first["next"])), self.provider == "gitlab")
         wait = self.rests(self.follow(first))
         self.pull.finish(slow)
         second = self.wakes(wait, ["checks_failed", "review"])
@@ -6209,15 +6209,6 @@ class AttentionOnAnyHost:
         self.rests(self.start("merge_stalled"))
         self.wakes(self.attend(), ["checks_pending", "threads"])
 
-    def test_any_red_offers_the_re_run_only_once_the_run_has_ended_and_says_how_to_wait_for_that(self):
-        self.pull.job("test", "failure")
-        slow = self.pull.job("e2e")
-        red = self.ends("red")
-        self.assertNotRegex(red["next"], RE_RUN)
-        waits = [self.call(tool, **{**arguments, "await": False}) for tool, arguments in calls_in(red)]
-        self.pull.finish(slow)
-        self.assertRegex(" ".join(self.seen_through(wait).get("next", "") for wait in waits), RE_RUN)
-
 
 class ThinSpotsOnAnyHost:
     """Rules that no other story depends on."""
@@ -6262,6 +6253,15 @@ class ThinSpotsOnAnyHost:
 
 
 class GitHubAttentionTest(AttentionOnAnyHost, ThinSpotsOnAnyHost, AttentionStory):
+    def test_any_red_offers_the_re_run_only_once_the_run_has_ended_and_says_how_to_wait_for_that(self):
+        self.pull.job("test", "failure")
+        slow = self.pull.job("e2e")
+        red = self.ends("red")
+        self.assertNotRegex(red["next"], RE_RUN)
+        waits = [self.call(tool, **{**arguments, "await": False}) for tool, arguments in calls_in(red)]
+        self.pull.finish(slow)
+        self.assertRegex(" ".join(self.seen_through(wait).get("next", "") for wait in waits), RE_RUN)
+
     def test_it_is_not_ready_while_graphql_shows_it_closed(self):
         self.arrange(asked=[], required=0)
         answer = self.fake.views[0].graphql({"owner": "acme", "name": "widgets", "number": 42})
@@ -6867,6 +6867,144 @@ class GitLabReadyAtTheShellTest(ReadyAtTheShellOnAnyHost, ShellStory):
     provider = "gitlab"
 
 
+class ActingOnAnyHost:
+    """An agent with no other tool can read all of a text, and tell a hung job and a flake."""
+
+    def read(self, result, item_id, **more):
+        return self.call("wait_read", wait_id=result["wait_id"], id=item_id, **more)
+
+    def read_all(self, result, item_id, **more):
+        pages = [self.read(result, item_id, **more)]
+        while "next_offset" in pages[-1]:
+            pages.append(self.read(result, item_id, offset=pages[-1]["next_offset"], **more))
+        return "".join(page["text"] for page in pages)
+
+    def red_with(self, log):
+        job = self.pull.job("test", "failure", log=log)
+        result = self.confirmed(self.start("checks_succeeded"))
+        return job, result, result["checks"]["failed"][0]["id"]
+
+    def took_on_base(self, name, secs):
+        job = self.build("main", name, "success")
+        job.at -= secs
+
+    def test_a_whole_log_comes_in_pages_cleaned_and_redacted(self):
+        lines = [f'line {number} "\\' * (1 + number % 9) for number in range(900)] + ["y" * 30_000, TOKENS["github"]]
+        log = "".join(f"2026-01-01T00:00:00.0000000Z \x1b[31m{line}\x1b[0m\r\n" for line in lines)
+        _, result, job_id = self.red_with(log.encode())
+        self.assertEqual(self.read_all(result, job_id).splitlines(), [*lines[:-1], "***"])
+
+    def test_find_gives_the_matching_lines_with_a_few_around_each(self):
+        lines = [f"step {number}" for number in range(30)]
+        lines[10] = lines[12] = lines[25] = 'A ["Gear.*"] broke'
+        _, result, job_id = self.red_with("\n".join(lines).encode())
+        found = self.read_all(result, job_id, find='["gear.*"]').splitlines()
+        self.assertEqual(found, ["[...]", *lines[7:16], "[...]", *lines[22:29]])
+        self.assertEqual(self.read(result, job_id, find="gears")["text"], "")
+
+    def test_next_names_the_tool_when_an_event_was_cut_and_that_gives_all_of_it(self):
+        wait = self.start("comment_received")
+        body = "Please look at this. 語\n" * 900 + "The end"
+        self.pull.comment("short"), self.pull.inline(body)
+        result = self.poll(wait)
+        arguments = json.JSONDecoder().raw_decode(result["next"].partition("wait_read ")[2])[0]
+        self.assertEqual(self.read_all(arguments, arguments["id"]), body)
+        self.pull.comment("short again")
+        self.assertNotIn("wait_read", self.start(after=result)["next"])
+
+    def test_only_what_the_result_has_and_the_host_still_has_can_be_read(self):
+        passed = self.pull.job("lint", "success", log=b"private")
+        self.pull.comment("hello")
+        job, red, job_id = self.red_with(b"boom")
+        talk = self.start("comment_received", since="2020-01-01")
+        event_id = talk["events"][0]["id"]
+        for result, item_id in (
+            (red, f"job-{passed.id}"),
+            (red, event_id),
+            (red, "../user"),
+            ({"wait_id": "w_0"}, job_id),
+        ):
+            self.refusal(self.read(result, item_id))
+        self.assertIn(job_id, self.refusal(self.read(red, "test")))
+        self.refusal(self.call("wait_read", wait_id=red["wait_id"]))
+        job.log, self.pull.comments = None, []
+        for result, item_id in (red, job_id), (talk, event_id):
+            self.assertIn("no longer", self.refusal(self.read(result, item_id), "not_found"))
+
+    def test_a_long_log_takes_little_memory(self):
+        job, result, job_id = self.red_with(b"boom")
+        job.log = lambda: [*[(b"x" * 999 + b"\n") * 100] * 200, b"the needle\n"]
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        self.assertIn("the needle", self.read(result, job_id, find="NEEDLE")["text"])
+        self.assertLess(tracemalloc.get_traced_memory()[1], 5_000_000)
+
+    def test_a_pending_result_says_how_long_is_left_and_that_is_not_stored(self):
+        self.took_on_base("test", 600)
+        self.pull.job("test")
+        wait = self.pending(self.poll(self.start("checks_succeeded"), 120), "about 8 min to go")
+        self.assertAlmostEqual(wait["checks"]["expected_in_secs"], 480, delta=5)
+        stored = self.sql("SELECT version FROM waits")
+        self.assertAlmostEqual(self.poll(wait, 60)["checks"]["expected_in_secs"], 420, delta=5)
+        self.assertEqual(self.sql("SELECT version FROM waits"), stored)
+        self.pull.job("new")
+        self.assertNotIn("expected_in_secs", self.poll(wait)["checks"])
+
+    def test_a_job_that_takes_far_too_long_wakes_the_author_once_and_ends_no_other_wait(self):
+        for usual, limit in (60, 16 * 60), (1200, HOUR), (None, 2 * HOUR):
+            with self.scene(usual) as pull:
+                if usual:
+                    self.took_on_base("test", usual)
+                pull.merge_state = AS_IT_STANDS
+                pull.job("test"), pull.job("waiting for a runner", "queued")
+                wait, other = self.attend(), self.start("checks_completed")
+                self.assertNotIn("slow", self.stays(wait, limit - 30)["checks"])
+                result = self.wakes(wait, ["checks_pending"])
+                (slow,) = result["checks"]["slow"]
+                self.assertEqual((slow["name"], slow.get("usual_secs"), "url" in slow), ("test", usual, True))
+                self.assertGreaterEqual(slow["running_secs"], limit)
+                self.assertIn("cancel", result["next"])
+                self.rests(self.go_on(result))
+                self.assertIn("slow", self.rests(other)["checks"])
+
+    def test_a_failure_has_its_attempt_and_from_the_third_no_re_run_is_offered(self):
+        job, result = self.pull.job("test", "failure"), None
+        for attempt, is_offered in (None, True), (2, True), (3, False):
+            result = self.ends("red", self.start("checks_succeeded", after=result))
+            self.assertEqual(
+                (result["checks"]["failed"][0].get("attempt"), "re-run" in result["next"]), (attempt, is_offered)
+            )
+            self.later()
+            if self.provider == "github":
+                self.pull.rerun(job.run)
+            job = self.pull.retry(job) if self.provider == "gitlab" else self.pull.job("test")
+            self.pull.finish(job, "failure")
+
+
+class GitHubActingTest(ActingOnAnyHost, AttentionStory):
+    pass
+
+
+class GitLabActingTest(ActingOnAnyHost, AttentionStory):
+    provider = "gitlab"
+
+    def test_a_job_can_be_retried_while_its_pipeline_runs(self):
+        self.pull.job("test", "failure"), self.pull.job("e2e")
+        advice = self.ends("red")["next"]
+        self.assertRegex(advice, RE_RUN)
+        self.assertNotIn("only once", advice)
+
+
+class ReadAtTheShellTest(ShellStory):
+    def test_read_prints_all_of_a_log_by_the_id_that_the_result_shows(self):
+        lines = [f"line {number}" for number in range(5000)]
+        self.pull.job("test", "failure", log="\n".join(lines).encode())
+        out = self.ended(self.launch("wait", self.selector), 1).out
+        wait_id, job_id = out.split()[-1], re.search(r"\(id (\S+)\)", out)[1]
+        self.assertEqual(self.ended(self.launch("read", wait_id, job_id), 0).out.splitlines(), lines)
+        self.assertIn(job_id, self.ended(self.launch("read", wait_id, "job-1"), 2).err)
+
+
 class AttentionAtTheShellTest(ShellStory):
     def test_the_exit_status_is_0_only_if_it_is_merged_or_ready_with_no_events(self):
         children = {}
@@ -7127,7 +7265,7 @@ TOY_HOST = """
 class Toy(Provider):
     token_variables = staticmethod(lambda hostname: ["TOY_TOKEN"])
     keys_of_job = staticmethod(lambda env: None)
-    open_pulls = resolve = page_of = read_run = None
+    open_pulls = resolve = web_page = read_run = None
     read_reviews = read_events = read_reactions = read_merging = read_login = None
 
     def read_pull(self):
@@ -8158,7 +8296,8 @@ class Life:
     def re_run(self, number):
         """Runs the failed jobs again, given the number in the host's command. Gives whether the host would."""
         failed = [job for job in self.run.jobs if job.result == "failure"]
-        if run_result(self.run) != "failure" or number not in [self.run.id, *(job.id for job in failed)]:
+        is_allowed = run_result(self.run) == "failure" or self.provider == "gitlab"
+        if not is_allowed or number not in [self.run.id, *(job.id for job in failed)]:
             return False
         if self.provider == "gitlab":
             again = [self.pull.retry(job) for job in failed]
@@ -10010,10 +10149,10 @@ class StorageTest(Story):
 
     def test_the_stored_format_is_format_4(self):
         """To change a table or a stored field is to change the format. That takes a migration."""
-        records = dw.Wait, *dw.RECORDS.values(), dw.QueuedEvent, dw.Alarm, dw.Next, dw.Step, dw.Reply
+        records = dw.Wait, *dw.RECORDS.values(), dw.QueuedEvent, dw.Alarm, dw.Next, dw.Step, dw.Timing, dw.Reply
         self.assertEqual(
             (dw.FORMAT, dw.digest(dw.SCHEMA.split(), [each._fields for each in records])),
-            (4, "eaa7f97af4373defe29cd6fd"),
+            (4, "9777a4bf6b266eca3006f24f"),
         )
 
 
@@ -10735,18 +10874,30 @@ def demo():
     pull.job("lint", "success")
     test = pull.job("test", log=b"E   assert 41 == 42\n##[error]Process completed with exit code 1.")
 
+    pull.bots.add(CODEX)
+
     def fix():
         pull.push()
         pull.job("test", "success")
 
     def resolve():
+        pull.react(None, "eyes", CODEX)
         pull.threads()[0].resolved = True
         pull.review("APPROVED", "bob")
+
+    def show_the_wait():
+        while CODEX not in (summary := server.call("wait_list")["waits"][0]["summary"]):
+            time.sleep(0.05)
+        print(f"   ... {summary}")
 
     scenes = [
         [("the test fails", lambda: pull.finish(test, "failure"))],
         [("the agent pushes a fix, which passes", fix), ("alice comments", lambda: pull.inline("Off by one?"))],
-        [("the agent resolves the thread, and bob approves", resolve)],
+        [
+            ("the agent resolves the thread, and bob approves, but a review bot has begun", resolve),
+            ("the host would merge it now, and the agent sleeps on", show_the_wait),
+            ("the bot finds nothing", lambda: pull.react(None, "+1", CODEX)),
+        ],
         [("the agent merges it", pull.merge)],
     ]
     arguments = {"selector": {"url": "acme/widgets#42"}, "condition": "needs_attention", "await": True}
@@ -10774,7 +10925,9 @@ def demo():
 class DemoTest(unittest.TestCase):
     def test_the_demo_plays_to_the_merge(self):
         out = subprocess.run([sys.executable, __file__, "demo"], env=bare({}), capture_output=True, text=True).stdout
-        self.assertRegex(out, r"(?s)41 == 42.*Off by one\?.*ready to merge.*merged into")
+        self.assertRegex(
+            out, r"(?s)41 == 42.*Off by one\?.*codex\[bot\]. is to come.*finds nothing.*ready to merge.*merged into"
+        )
 
 
 # ==== 14. Running: the tests, on every core ===========================================================================

@@ -7,8 +7,8 @@
 
 The model waits on a pull request of the fake GitHub, whose check fails. It waits again after that, and a fix passes.
 A set-up passes if the model was handed the failed job's log and then the green, at one request for each; if the user's
-token and variables reached the server; and if a plugin kept its database out of the folder that an update replaces,
-and offered its skill to the model. The README's commands run as they are written, in a clone of the tracked files.
+token and variables reached the server; if the database is the shared one; and if a plugin
+offered its skill to the model. The README's commands run as they are written, in a clone of the tracked files.
 
 Needs Linux, root, git, node, unshare and ip: it all runs in a network namespace that has only loopback, and each host
 gets a temporary home, a bare environment and dummy keys.
@@ -53,9 +53,9 @@ env > {home}/server.env
 tee -a {home}/mcp.log | {python} "$@"
 """
 
-# Like the real gh, it finds its login only if the variable that says where has reached it.
+# Like the real gh with a keyring, it finds its login only if the way there has reached it.
 GH = """#!/bin/sh
-[ "$1 $2" = "auth token" ] && cat "$GH_CONFIG_DIR/token"
+[ "$1 $2" = "auth token" ] && [ "$DBUS_SESSION_BUS_ADDRESS" ] && cat "$HOME/gh/token"
 """
 
 # -- The model. For each vendor's API, a function gives the event stream of one reply: a call of wait_start, or "Done."
@@ -231,6 +231,7 @@ SETUPS = {
 def exports(home, fake, model, login):
     """What the user has exported: every variable that the server or gh reads, or else as few as can be."""
     few = {"GITHUB_API_URL": fake.url, "GITLAB_API_URL": f"{fake.url}/gitlab/api/v4", "GH_CONFIG_DIR": f"{home}/gh"}
+    few["DBUS_SESSION_BUS_ADDRESS"] = f"unix:path={home}/bus"  # The way to the keyring, where gh keeps its token.
     if login:
         return few
     certificates = ssl.get_default_verify_paths()
@@ -244,7 +245,6 @@ def exports(home, fake, model, login):
         "GLAB_CONFIG_DIR": f"{home}/glab",
         "XDG_CONFIG_HOME": f"{home}/.config",
         "XDG_RUNTIME_DIR": str(home),
-        "DBUS_SESSION_BUS_ADDRESS": f"unix:path={home}/bus",  # The way to the keyring, where gh keeps its token.
         **dict.fromkeys(["HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"], model.url),  # It proxies nothing.
         **dict.fromkeys(["NO_PROXY", "no_proxy"], "127.0.0.1,localhost"),
         "SSL_CERT_FILE": certificates.openssl_cafile,
@@ -313,8 +313,12 @@ def play_ci(host, pull, job, model, hold):
 
 def variable_faults(name, home, exported):
     received = dict(re.findall(r"^(\w+)=(.*)", (home / "server.env").read_text(), re.MULTILINE))
-    if name == "codex-plugin":  # Its manifest cannot give a variable a default, so it fixes the database's place.
+    if name != "claude-plugin":  # Only its manifest can give a variable a default. The others fix the database's place.
         exported = {key: value for key, value in exported.items() if key != "DUMBWAITER_DB"}
+    if SETUPS[name].file:  # The README tells the user to add any other.
+        exported = {
+            key: value for key, value in exported.items() if f'"{key}"' in (home / SETUPS[name].file).read_text()
+        }
     lost = [variable for variable, value in exported.items() if received.get(variable) != value]
     if lost:
         yield f"these did not reach the server: {', '.join(lost)}"
@@ -332,7 +336,7 @@ def story_faults(name, home, fake, model):
     if {request.token for request in fake.requests if "/repos/" in request.url} != {TOKENS["github"]}:
         yield "the fake did not get the token"
     databases = [home / PLUGIN_DB, home / "exported.sqlite"]
-    if name.endswith("-plugin") and not any(path.exists() for path in databases):
+    if not any(path.exists() for path in databases):
         yield f"the database is not at ~/{PLUGIN_DB}"
 
 
