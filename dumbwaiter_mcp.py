@@ -12,7 +12,7 @@ wait again. When the stored wait is final, the tool returns it, and the reply go
 
     Part I. The server. It tells the whole story, and leaves the details to the other parts.
      1. Model             a wait, and what can go wrong
-     2. MCP               JSON-RPC framing on stdio, and the Tasks extension
+     2. MCP               JSON-RPC framing on stdio
      3. Tools             the things that an agent can call
      4. Engine            the backoff loop, one poll, and the optional background thread
      5. Store             sqlite3, shared by any number of processes
@@ -35,9 +35,10 @@ wait again. When the stored wait is final, the tool returns it, and the reply go
     20. Basics            time and text
     21. Settings          the environment and the login
     22. Arguments         what people and models type becomes a wait
-    23. Command line      the same tools, from a shell
-    24. Checkout          the subject that a git checkout implies
-    25. Stored format     tables and migrations
+    23. Tasks             an await that does not block its client
+    24. Command line      the same tools, from a shell
+    25. Checkout          the subject that a git checkout implies
+    26. Stored format     tables and migrations
 
 A new condition is a row of CONDITIONS (8). If it needs a new kind of fact, that is a row of Kind
 (8), and a call of case.fact() in the stage that reads its part (9, or 11 to 13). A new host is a
@@ -149,23 +150,6 @@ class QueuedEvent(NamedTuple):
         return str(self.data["id"])
 
 
-class Timing(NamedTuple):
-    """A running check. What changes by the second is worked out from this, and never stored."""
-
-    name: str
-    url: str
-    began: float | None  # By the host's clock. None until it is executing.
-    usual_secs: float | None  # What its namesake took on the base, if that passed.
-
-    def running_secs(self, now: float) -> float:
-        return 0 if self.began is None else max(0, now - self.began)
-
-    def is_slow(self, now: float) -> bool:
-        if self.usual_secs is None:
-            return self.running_secs(now) >= 2 * HOUR
-        return self.running_secs(now) >= max(3 * self.usual_secs, self.usual_secs + 15 * MINUTE)
-
-
 class Step(NamedTuple):
     """A sentence of a result's `next`, and the call that it ends with, if any."""
 
@@ -197,7 +181,7 @@ class Outcome(NamedTuple):
     shown: Strings = []  # and of the logs and matrices that it shows.
     events: Sequence[QueuedEvent] = ()
     log_paths: dict[str, str] = {}  # Where the API has each failed check's log, if it has one.
-    timings: Sequence[Timing] = ()
+    timings: Sequence[Timing] = ()  # Of the running checks (section 11).
     ended: float = 0
 
     @property
@@ -243,13 +227,6 @@ class Clock(NamedTuple):
     age: float = 0
 
 
-class Alarm(NamedTuple):
-    """An error that completed one of a wait's tasks (section 2)."""
-
-    at: float
-    result: Object
-
-
 class Wait(NamedTuple):
     """A question, and how it stands."""
 
@@ -267,7 +244,7 @@ class Wait(NamedTuple):
     # None until its result has been written to a caller, and then the ids of the events
     # that were. The next wait of the chain repeats whatever has no receipt.
     receipt: Strings | None = None
-    alarms: Sequence[Alarm] = ()
+    alarms: Sequence[Alarm] = ()  # The errors that have completed its tasks (section 23).
     successor: str | None = None  # The wait that has continued it, and taken over its ledger.
 
     @property
@@ -352,7 +329,7 @@ def side_by_side(work: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     return [worker.result() for worker in workers]
 
 
-# ==== 2. MCP: JSON-RPC framing on stdio, and the Tasks extension ==================================
+# ==== 2. MCP: JSON-RPC framing on stdio ===========================================================
 # https://modelcontextprotocol.io/specification
 #
 # The client starts this program, and writes one JSON message to a line of its stdin. A message with
@@ -394,7 +371,7 @@ class Call:
 
     request: Object  # Over MCP, the message,
     params: Object  # and its parameters. Anything but an object reads as none.
-    wants_task = False  # The caller would rather get a task than be blocked.
+    wants_task = False  # The caller would rather get a task (section 23) than be blocked.
     wants_events = True  # As progress, before the result that has them.
     cancelled = False
     answer: Answer | None = None  # The tool's result, if the reply holds one.
@@ -436,10 +413,13 @@ def leave(*_: object) -> None:
 
 
 class Server:
+    """Speaks MCP on stdin and stdout, for one client."""
+
     revision = ""  # Of the protocol. Empty until the client has shown which it speaks.
 
     def __init__(self, tools: Tools) -> None:
         self.tools = tools
+        self.tasks = Tasks(tools)
         self.writing = threading.Lock()  # Keeps two threads' lines from being mixed.
         self.calls: set[Call] = set()  # Those that are yet to be replied to.
         self.handlers: Object = {
@@ -448,9 +428,9 @@ class Server:
             "ping": lambda call: {},
             "tools/list": self.list_tools,
             "tools/call": self.call_tool,
-            "tasks/get": self.get_task,
-            "tasks/update": self.update_task,
-            "tasks/cancel": self.cancel_task,
+            "tasks/get": self.tasks.get,
+            "tasks/update": self.tasks.update,
+            "tasks/cancel": self.tasks.cancel,
         }
 
     # -- The framing: lines become calls, and their replies become lines
@@ -530,6 +510,7 @@ class Server:
             return self.error(request_id, INTERNAL_ERROR, said)
 
     def error(self, request_id: Json, code: int, message: str, data: Json = None) -> Json:
+        """Returns a JSON-RPC error."""
         reply: Json = {
             "jsonrpc": "2.0",
             "error": non_empty(code=code, message=message, data=data),
@@ -619,6 +600,7 @@ class Server:
         return {"tools": list(map(describe_tool, TOOLS))}
 
     def call_tool(self, call: Call) -> Json:
+        """Runs a tool, and returns its result, or a task in place of that."""
         # The names are listed with underscores, as some clients ban dots.
         name = str(call.params.get("name")).replace(".", "_")
         if name not in TOOLS:
@@ -628,67 +610,8 @@ class Server:
         answer = self.tools.call(name, call.params.get("arguments") or {}, call)
         if answer.wait and answer.is_task:
             number = len(answer.wait.alarms)
-            return {"resultType": "task", **self.task(answer.wait, number, call)}
+            return {"resultType": "task", **self.tasks.view(answer.wait, number, call)}
         return tool_result(answer, call)
-
-    # -- Tasks. A client with this extension is not blocked by an await. It gets a task, and asks
-    # about that until it is completed. A task is only a view of its wait, so it survives a restart.
-    #
-    # The model hears nothing of a task that is working. So an error that will not pass completes
-    # the task, as an alarm, while the wait stays pending. A completed task never reopens: the wait
-    # keeps its alarms, and a task's id is the wait's id and the number of alarms before it.
-
-    def task(self, wait: Wait, number: int, call: Call) -> Object:
-        """Returns one of a wait's tasks as it stands."""
-        answer = self.tools.answer(wait)
-        # A failed wait is a completed task.
-        status = {"pending": "working", "cancelled": "cancelled"}.get(
-            wait.outcome.status, "completed"
-        )
-        updated = wait.outcome.ended or wait.clock.at
-        if number < len(wait.alarms):  # An alarm has completed it.
-            updated = wait.alarms[number].at
-            answer = Answer(wait.alarms[number].result)
-            status = "completed"
-        task = {
-            "taskId": f"{wait.id}.{number}",
-            "status": status,
-            "statusMessage": answer.result["summary"],
-            "createdAt": format_time(wait.created),
-            "lastUpdatedAt": format_time(updated),
-            "ttlMs": int((wait.lifetime + KEEP_RESULTS) * 1000),
-            "pollIntervalMs": math.ceil(self.tools.settings.poll_min * 1000),
-        }
-        if status == "completed":
-            task["result"] = {"resultType": "complete", **tool_result(answer, call)}
-        return task
-
-    def find_task(self, call: Call) -> tuple[Wait, int]:
-        """Returns the wait and the number in a request's task id."""
-        if not call.wants_task:
-            data = {"requiredCapabilities": WITH_TASKS}
-            raise ProtocolError(MISSING_CAPABILITY, "Declare the Tasks extension.", data)
-        if found := re.fullmatch(r"(?a)(\w+)\.(\d{1,9})", str(call.params.get("taskId"))):
-            wait = self.tools.store.load(found[1])
-            if wait and int(found[2]) <= len(wait.alarms):
-                return wait, int(found[2])
-        raise ProtocolError(INVALID_PARAMS, "There is no such task.")
-
-    def get_task(self, call: Call) -> Json:
-        wait, number = self.find_task(call)
-        if number == len(wait.alarms):
-            wait = self.tools.watch_as_task(wait, call)
-        return self.task(wait, number, call)
-
-    def update_task(self, call: Call) -> Json:
-        self.find_task(call)  # No task asks for input, so there is nothing to take.
-        return {}
-
-    def cancel_task(self, call: Call) -> Json:
-        wait, number = self.find_task(call)
-        if number == len(wait.alarms):
-            self.tools.engine.cancel(wait.id)
-        return {}
 
 
 def refuse_constant(name: str) -> None:
@@ -742,6 +665,8 @@ class Answer(NamedTuple):
 
 
 class Tools:
+    """What every caller shares: the settings, the store and the engine."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = Store(settings.db)
@@ -820,18 +745,21 @@ class Tools:
         return None
 
     def wait_status(self, arguments: Object, call: Call) -> Answer:
+        """Returns how a wait stands, after a poll if one is due."""
         wait_id = ids_in(arguments)[0]
         self.take_back_unread([wait_id], before=call.began)
         self.engine.refresh(wait_id, call, STATUS_SECS)
         return self.look_up(wait_id, arguments.get("offset", 0))
 
     def wait_cancel(self, arguments: Object, call: Call) -> Answer:
+        """Ends a pending wait, and returns its result."""
         wait_id = ids_in(arguments)[0]
         self.take_back_unread([wait_id], before=call.began)
         self.engine.cancel(wait_id)
         return self.look_up(wait_id)
 
     def wait_list(self, arguments: Object, call: Call) -> Answer:
+        """Returns the newest waits."""
         waits: list[Wait] = []
         total = 0
         for store in [self.store, *self.also_listed]:
@@ -842,6 +770,7 @@ class Tools:
         return Answer(list_result(waits[:50], total, self.settings))
 
     def wait_read(self, arguments: Object, call: Call) -> Answer:
+        """Returns a page of a text that a result has only a part of."""
         lines = self.whole_text(arguments, READ_SECS)
         page = page_of(lines, arguments.get("offset", 0))
         return Answer({"wait_id": arguments["wait_id"], "id": arguments["id"], **page})
@@ -870,9 +799,11 @@ class Tools:
                 self.engine.paces[wait.id].start_afresh()
 
     def time_limit(self, arguments: Object) -> float:
+        """Returns how long a call may block."""
         return float(min(arguments.get("timeout_secs", NEVER), self.settings.await_ttl))
 
     def look_up(self, wait_id: str, offset: int = 0) -> Answer:
+        """Returns a wait's result as it is stored."""
         if wait := self.store.load(wait_id):
             return self.answer(wait, offset=offset)
         return no_such_wait(wait_id, self.settings)
@@ -885,22 +816,6 @@ class Tools:
         result, advice = describe(wait, pace, self.settings, ids, timed_out)
         fit_with_events(result, wait, offset)
         return Answer(result, wait=wait, next=advice)
-
-    def watch_as_task(self, wait: Wait, call: Call) -> Wait:
-        """Polls a task's wait if that is due, and raises an alarm over an error that has lasted."""
-        # A poll that is slow may end between two requests of a client that keeps asking.
-        self.take_back_unread([wait.id], before=call.began - 2 * self.settings.poll_min)
-        self.engine.refresh(wait.id, call, STATUS_SECS)
-        pace = self.engine.paces[wait.id]
-        if wait.pending and pace.calls_for_alarm(wait, self.settings.grace):
-            pace.alarmed = time.monotonic()
-            alarm = Alarm(time.time(), self.answer(wait).result)
-            number = len(wait.alarms)
-            try:
-                self.store.change(wait.id, lambda stored: with_alarm(stored, alarm, number))
-            except Failure:  # The alarm may be about the database itself.
-                return with_alarm(wait, alarm, number)
-        return self.store.load(wait.id) or wait
 
     @contextmanager
     def delivering(self, answers: Iterable[Answer]) -> Iterator[None]:
@@ -917,11 +832,6 @@ class Tools:
             for answer in finals:
                 with suppress(Failure):
                     self.store.change(answer.result["wait_id"], answer.with_receipt)
-
-
-def with_alarm(wait: Wait, alarm: Alarm, number: int) -> Wait:
-    """Completes a wait's task of this number, unless another process has just done so."""
-    return wait._replace(alarms=[*wait.alarms, alarm]) if len(wait.alarms) == number else wait
 
 
 def ids_in(arguments: Object) -> Strings:
@@ -1021,6 +931,8 @@ def kind_of(failure: Failure | None) -> ErrorKind | None:
 
 
 class Engine:
+    """Polls waits when they are due, and stores what it finds."""
+
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings = settings
         self.store = store
@@ -1206,6 +1118,8 @@ class Busy(Failure):
 
 
 class Store:
+    """The database's file. Each use opens it anew, so that any thread may."""
+
     swept = 0.0  # When sweep() last ran.
 
     def __init__(self, path: str) -> None:
@@ -1319,16 +1233,6 @@ class Store:
         return [row[0] for row in self.read(query, status, time.time())]
 
 
-def create_private(path: Path) -> None:
-    """Makes the database's file. It holds private text, and by default lies in a git checkout."""
-    is_new_folder = not path.parent.exists()
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    if is_new_folder or path == Path(DEFAULT_DB).absolute():  # Any other is the user's own.
-        with path.with_name(".gitignore").open("a") as file:
-            file.write("*\n" if is_new_folder else f"\n/{path.name}*\n")
-    path.touch(0o600)
-
-
 # ==== 6. Wire: urllib =============================================================================
 # Every request goes through here, and ends by a deadline. The token goes to its own origin alone.
 # Which requests are worth sending is for the cache and the budget to say (section 16).
@@ -1372,12 +1276,16 @@ def secs_until(deadline: float) -> float:
 
 
 class TimedResponse(http.client.HTTPResponse):
+    """A response whose headers and body are read through a TimedStream."""
+
     def __init__(self, socket: Any, *arguments: Any, **options: Any) -> None:
         super().__init__(socket, *arguments, **options)
         self.fp = io.BufferedReader(TimedStream(self.fp.detach(), socket))
 
 
 class TimedHandler(request.HTTPHandler, request.HTTPSHandler):
+    """urllib's handler of http and https, with responses that keep to their timeout."""
+
     def do_open(self, http_class: Any, req: Any, **options: Any) -> Any:
         def connect(*arguments: Any, **more: Any) -> Any:
             connection = http_class(*arguments, **more)
@@ -1469,6 +1377,7 @@ class Wire:
 
 
 def pieces_of(response: Any) -> Iterator[bytes]:
+    """Yields a response's body as it arrives, and raises if it stops before its length."""
     with response:
         while piece := response.read1(1 << 18):
             yield piece
@@ -1633,6 +1542,8 @@ class CI(NamedTuple):
 
 
 class PullRequest(NamedTuple):
+    """What a pull request's own record shows."""
+
     state: Literal["open", "closed", "merged"]
     branch: str
     base: str
@@ -1947,10 +1858,11 @@ def type_of(subject: Subject) -> SubjectType:
 
 
 class Condition(NamedTuple):
+    """What a name in `condition` or `any_of` stands for."""
+
     awaits: str  # Completes "Waiting for ...".
-    parts: Sequence[
-        Part
-    ]  # Beside the head. Whatever needs the tip can also fail by HEAD_MISMATCH.
+    # Beside the head. Whatever needs the tip can also fail by HEAD_MISMATCH.
+    parts: Sequence[Part]
     satisfied_by: Sequence[Kind]
     failed_by: Sequence[
         Kind
@@ -2035,6 +1947,7 @@ def parts_for(conditions: Iterable[str], filters: Json = None) -> set[Part]:
 
 
 def names_me(filters: Json) -> bool:
+    """Whether an author filter has @me in it."""
     return '"@me"' in dump(filters).lower()
 
 
@@ -2084,6 +1997,8 @@ class Verdict(NamedTuple):
 
 
 class Fact(NamedTuple):
+    """Something that a stage has found true. It is ripe once it has stood for long enough."""
+
     kind: Kind
     key: str  # What a chain remembers it by, which is the same from poll to poll.
     says: str  # A clause for the summary.
@@ -2155,10 +2070,12 @@ class Case(NamedTuple):
         return any(kind in kinds for each in awaited for kind in each)
 
     def key(self, kind: Kind, about: str = "") -> str:
+        """Returns what a fact is remembered by. `about` tells two of a kind apart."""
         head = "" if kind.value.lasts == "while true" else self.snapshot.head
         return joined(":", kind.name.lower(), head, about)
 
     def is_new(self, kind: Kind, about: str = "") -> bool:
+        """Whether the chain has yet to be told a fact."""
         return self.key(kind, about) not in self.reported
 
     def fact(self, kind: Kind, says: str, about: str = "", ripens_in: float = 0) -> Fact:
@@ -2171,6 +2088,7 @@ class Case(NamedTuple):
 class Standing(NamedTuple):
     """How things stand. A stage that was not needed, or could not be judged, is None."""
 
+    of_subject: Facts  # What its own record shows.
     mismatch: Fact | None  # The head may be the wrong commit.
     checks: ChecksState | None
     runs: RunsState | None
@@ -2178,9 +2096,22 @@ class Standing(NamedTuple):
     reviews: ReviewsState | None
     bots: BotsState | None
     merge: MergeState | None
-    facts: Facts  # Of them all, and of the subject itself.
-    running: Checks  # Likewise.
     unjudged: set[Part]  # What the chain was told of these may still be true.
+
+    @property
+    def facts(self) -> Facts:
+        """All that the stages have found."""
+        facts = list(self.of_subject)
+        for state in self.checks, self.runs, self.talk, self.reviews, self.merge:
+            if state:
+                facts += state.facts
+        return facts
+
+    @property
+    def running(self) -> Checks:
+        """The checks and the runs that are being waited for."""
+        of_checks = self.checks.running if self.checks else []
+        return of_checks + self.runs.running if self.runs else of_checks
 
 
 def judge(wait: Wait, snapshot: Snapshot, settings: Settings) -> Verdict:
@@ -2217,6 +2148,7 @@ def judge(wait: Wait, snapshot: Snapshot, settings: Settings) -> Verdict:
 
 
 def case_of(wait: Wait, snapshot: Snapshot, settings: Settings) -> Case:
+    """Returns what the stages are given, with the wait's clock moved on to the snapshot."""
     wait = advanced(wait, snapshot)
     conditions = []
     for name in wait.conditions:
@@ -2256,6 +2188,7 @@ def advanced(wait: Wait, snapshot: Snapshot) -> Wait:
 
 
 def kind_in(key: str) -> Kind:
+    """Returns the kind that a fact's key begins with."""
     return Kind[key.partition(":")[0].upper()]
 
 
@@ -2288,30 +2221,26 @@ def standing_of(case: Case) -> Standing:
     talk = talk_state(case, are_checks_pending) if "events" in parts else None
     ledger = talk.ledger if talk else case.wait.ledger
     reviews = reviews_state(case, ledger) if "reviews" in parts else None
-    bots = (
-        bots_state(case)
-        if parts >= {"checks", "reviews", "events", "eyes", "merging"}
-        else None
-    )
+    bots = bots_state(case) if parts >= SIGNS_OF_BOTS else None
     merge = None
     if case.open_pull:
         gates = gates_of(case, case.open_pull, mismatch, checks, talk, reviews, bots)
         merge = merge_state(case, case.open_pull, parts, gates)
+    of_subject = subject_facts(case) + present([mismatch])
+    unjudged = unjudged_parts(case, parts)
+    return Standing(of_subject, mismatch, checks, runs, talk, reviews, bots, merge, unjudged)
 
-    facts = subject_facts(case) + present([mismatch])
-    for state in checks, runs, talk, reviews, merge:
-        facts += state.facts if state else []
-    running = (checks.running if checks else []) + (runs.running if runs else [])
-    unjudged = set(get_args(Part)) - parts
-    if snapshot.failures:  # Whose turn it is depends on every part.
+
+def unjudged_parts(case: Case, judged: set[Part]) -> set[Part]:
+    """Returns the parts in which this read cannot have shown any fact to be false."""
+    unjudged = set(get_args(Part)) - judged
+    if case.snapshot.failures:  # Whose turn it is depends on every part.
         unjudged.add("merging")
     if case.open_pull and case.open_pull.mergeability == "computing":
         # The host forgets mergeability whenever the base moves, and may hide a change request with
-        # it. Meanwhile nothing about the merge is false, and a stall keeps the time that it has stood.
+        # it. Meanwhile nothing about the merge is false, and a stall keeps the time it has stood.
         unjudged |= {"tip", "merging", "reviews"}
-    return Standing(
-        mismatch, checks, runs, talk, reviews, bots, merge, facts, running, unjudged
-    )
+    return unjudged
 
 
 def subject_facts(case: Case) -> Facts:
@@ -2353,9 +2282,8 @@ def deciding_facts(case: Case, standing: Standing) -> Facts:
     for name in case.conditions:
         relevant.update(CONDITIONS[name].satisfied_by, CONDITIONS[name].failed_by)
     if len(case.wait.conditions) > 1 and not case.awaits(Kind.GREEN):
-        relevant.discard(
-            Kind.GREEN
-        )  # Who waits for "a failure or a review" sleeps through a pass.
+        # Who waits for "a failure or a review" sleeps through a pass.
+        relevant.discard(Kind.GREEN)
     waking = [fact for fact in standing.facts if fact.wakes and fact.kind in relevant]
     ripe = [fact for fact in waking if fact.is_ripe]
 
@@ -2378,6 +2306,7 @@ def follows_merged_head(case: Case) -> bool:
 
 
 def claim_of(snapshot: Snapshot, outcome: Outcome, forgotten: set[str]) -> Claim:
+    """Returns the gist of an outcome, for a second read to be held against."""
     return Claim(
         snapshot.head,
         outcome.reason,
@@ -2450,9 +2379,8 @@ def continuing(previous: Wait, wait: Wait, afresh: bool) -> Wait:
         delivered=sorted(read.union(ledger.delivered)),
     )
     if since_of(wait) not in (0, since_of(previous)):
-        ledger = ledger._replace(
-            reaction_marks={}
-        )  # It may reach reactions that were never listed.
+        # It may reach reactions that were never listed.
+        ledger = ledger._replace(reaction_marks={})
     return wait._replace(memory=memory, ledger=ledger)
 
 
@@ -2462,6 +2390,7 @@ def question(wait: Wait) -> Json:
 
 
 def is_unread_ready(wait: Wait) -> bool:
+    """Whether a wait has a ready result that no caller has been given."""
     return wait.outcome.says_ready and wait.receipt is None
 
 
@@ -2521,6 +2450,7 @@ def with_ledger_back(wait: Wait, successors: list[Wait]) -> Wait:
 
 
 def expired(wait: Wait, how: str = "Expired") -> Wait:
+    """Returns a wait as it is once its life is over."""
     step = start_step("Report that the wait ran out of time, or go on with", after=wait.id)
     return cut_short(wait, "timeout", how, step, "expired")
 
@@ -2575,32 +2505,46 @@ def as_it_will_end(run: Run, now: float) -> Run:
     whole, *jobs = with_idle_blocked([run.check, *run.jobs], now)
     if whole.state not in UNFINISHED:
         # A re-run can list a job twice: once as it ended, and once as queued for good.
-        ended = names(having(jobs, "passed", "failed", "cancelled", "skipped"))
+        ended = {job.name for job in jobs if job.state not in UNFINISHED}
         jobs = [job for job in jobs if job.state != "running" or job.name not in ended]
         jobs = blocked(jobs, "never ended, though its run has")
-    # Hosts call a run a success when all that it did was skip.
-    only_skipped = jobs and {job.conclusion for job in jobs} <= {"skipped", "neutral"}
-    # Neither this process's job nor its run can end before the wait does.
-    is_own = is_waiting_for_us(run)
-    failed_by_us = whole.state == "failed" and any(job.is_own for job in having(jobs, "failed"))
-    if is_own or failed_by_us or (whole.state == "passed" and only_skipped):
+    if says_nothing(run._replace(jobs=jobs)):
         whole = skipped(whole)
     jobs = [
         job._replace(workflow=whole.workflow, state="skipped" if job.is_own else job.state)
         for job in jobs
     ]
-    is_held = is_own or having([whole, *jobs], "blocked")
+    is_held = is_waiting_for_us(run) or having([whole, *jobs], "blocked")
     if is_held and all(job.is_behind for job in having(jobs, "running")):
         whole, *jobs = blocked([whole, *jobs], "follows a job that cannot end")
     return run._replace(check=whole, jobs=jobs)
 
 
+def says_nothing(run: Run) -> bool:
+    """Whether a run's own result is to be taken as skipped."""
+    if is_waiting_for_us(
+        run
+    ):  # Neither this process's job nor its run can end before the wait.
+        return True
+    if run.check.state == "failed":
+        return any(job.is_own for job in having(run.jobs, "failed"))
+    # Hosts call a run a success when all that it did was skip.
+    conclusions = {job.conclusion for job in run.jobs}
+    return (
+        run.check.state == "passed"
+        and bool(conclusions)
+        and conclusions <= {"skipped", "neutral"}
+    )
+
+
 def is_going(run: Run) -> bool:
+    """Whether a run, or any of its jobs, is running or queued."""
     return bool(having([run.check, *run.jobs], "running"))
 
 
 def is_waiting_for_us(run: Run) -> bool:
-    return any(job.is_own and job.ended == NEVER for job in run.jobs)
+    """Whether a run cannot end, because this process's job or its twin is in it."""
+    return any(job.is_own and not job.conclusion for job in run.jobs)
 
 
 def with_twins_marked(runs: Runs) -> Runs:
@@ -2737,29 +2681,31 @@ class Heir:
 
 
 def without_yielded(run: Run, kin: list[Heir]) -> Run:
-    """Takes out of a cancelled run what its heirs make good.
-
-    Its failed jobs stay, except for one that only sums the others up, and failed over the
-    cancellation.
-    """
+    """Takes out of a cancelled run what its heirs make good."""
     whole = run.check
     cancelled = having(run.jobs, "cancelled")
     if whole.state != "cancelled" and not (cancelled and is_going(run)):
         return run
-    first = min(check.ended for check in cancelled or [whole])
-    heirs = [heir for heir in kin if heir.follows(run, first)]
-
-    def stays(job: Check) -> bool:
-        if job.state == "cancelled":
-            return all(heir.has_skipped(job) for heir in heirs if heir.follows(run, job.ended))
-        if job.state == "failed" and job.began >= first:
-            may_have_it = (heir for heir in heirs if job.name in heir.by_name or heir.is_going)
-            return all(heir.has_skipped(job) for heir in may_have_it)
-        return True
-
+    cancelled_at = min(check.ended for check in cancelled or [whole])
+    heirs = [heir for heir in kin if heir.follows(run, cancelled_at)]
     if whole.state == "cancelled" and heirs:
         whole = skipped(whole)
-    return run._replace(check=whole, jobs=list(filter(stays, run.jobs)))
+    jobs = [job for job in run.jobs if not yields(job, run, heirs, cancelled_at)]
+    return run._replace(check=whole, jobs=jobs)
+
+
+def yields(job: Check, run: Run, heirs: list[Heir], cancelled_at: float) -> bool:
+    """Whether an heir does a job of a cancelled run in its place.
+
+    A failed job stays, except for one that only sums the others up, and failed over the cancellation.
+    """
+    if job.state == "cancelled":
+        heirs = [heir for heir in heirs if heir.follows(run, job.ended)]
+    elif job.state == "failed" and job.began >= cancelled_at:
+        heirs = [heir for heir in heirs if job.name in heir.by_name or heir.is_going]
+    else:
+        return False
+    return not all(heir.has_skipped(job) for heir in heirs)
 
 
 def lane(run: Run) -> Json:
@@ -2774,37 +2720,47 @@ def latest_word(runs: Runs) -> Checks:
     return [check for checks in what_is_left(runs) for check in checks]
 
 
+class LaterRuns:
+    """What the later runs of one lane have done."""
+
+    def __init__(self) -> None:
+        self.wholes: Checks = []
+        self.jobs: defaultdict[tuple[str, str], Checks] = defaultdict(
+            list
+        )  # By child and name.
+        self.listed: set[tuple[str, str]] = set()  # The same keys, and those of their stems.
+        self.is_going = False
+
+    def add(self, whole: Check, run: Run) -> None:
+        self.wholes.append(whole)
+        for job in run.jobs:
+            self.jobs[job.child, job.name].append(job)
+            self.listed.update((job.child, stem) for stem in stems(job.name))
+        self.is_going = self.is_going or is_going(run)
+
+    def leave_of(self, run: Run) -> Iterator[Check]:
+        """Yields those of an earlier run's checks that they have not replaced."""
+        for check in checks_of(run):
+            key = check.child, check.name
+            again = self.wholes if check.id == run.check.id else self.jobs[key]
+            if is_replaced(check, again) or (check.state == "skipped" and key in self.listed):
+                continue
+            # A run that is going may yet replace it.
+            is_in_doubt = self.is_going and check.state not in ("passed", "skipped")
+            yield check._replace(state="running") if is_in_doubt else check
+
+
 def what_is_left(runs: Runs) -> list[Checks]:
     """Returns each run's checks, less those that have yielded or been replaced, job by job."""
     kin = group_by(map(Heir, runs), lambda heir: heir.run.workflow_id)
-    later: defaultdict[Json, Checks] = defaultdict(list)  # By lane, and child and name.
-    going = set()  # The lanes in which a later run is going.
+    later: defaultdict[Json, LaterRuns] = defaultdict(LaterRuns)  # By lane.
     left: list[Checks] = [[] for _ in runs]
-    listed: defaultdict[Json, set[Json]] = defaultdict(
-        set
-    )  # By lane: the names of later jobs, expanded or not.
-    for place, original in sorted(
-        enumerate(runs), key=lambda pair: pair[1].order, reverse=True
-    ):
-        run = without_yielded(original, kin[original.workflow_id])
-        for check in checks_of(run):
-            if check.state == "skipped" and (check.child, check.name) in listed[lane(run)]:
-                continue
-            if not is_replaced(check, later[namesake_key(run, check)]):
-                is_in_doubt = lane(run) in going and check.state not in ("passed", "skipped")
-                left[place].append(check._replace(state="running") if is_in_doubt else check)
-        later[lane(run)].append(original.check)
-        for job in run.jobs:
-            later[namesake_key(run, job)].append(job)
-            listed[lane(run)].update((job.child, stem) for stem in stems(job.name))
-        if is_going(run):
-            going.add(lane(run))
+    for place in sorted(range(len(runs)), key=lambda place: runs[place].order, reverse=True):
+        run = without_yielded(runs[place], kin[runs[place].workflow_id])
+        left[place] = list(later[lane(run)].leave_of(run))
+        # Even a run that has yielded did start, and so replaces one that never could.
+        later[lane(run)].add(runs[place].check, run)
     return left
-
-
-def namesake_key(run: Run, check: Check) -> Json:
-    """Returns something that is equal for attempts of one job, or for the whole runs of a lane."""
-    return lane(run) if check.id == run.check.id else (lane(run), check.child, check.name)
 
 
 def is_replaced(check: Check, again: Checks) -> bool:
@@ -2849,6 +2805,7 @@ class Wanted:
         self.has_wildcard = "*" in "".join(self.named)
 
     def includes(self, check: Check) -> bool:
+        """Whether a check is to be judged."""
         if check.is_own or is_named(check, self.ignored):
             return False
         if self.named and not is_named(check, self.named):
@@ -2886,6 +2843,7 @@ class Count(NamedTuple):
 
 
 def count_of(ci: CI, snapshot: Snapshot, subject: Subject, filters: Object) -> Count:
+    """Puts the four questions to all that is attached to a commit."""
     runs: Runs = []
     foreign_runs: Runs = []
     # What a run has set off comes after all that could have done so.
@@ -2919,57 +2877,64 @@ def count_of(ci: CI, snapshot: Snapshot, subject: Subject, filters: Object) -> C
 
 
 def never_ran(runs: Runs, standing: Checks, wanted: Wanted) -> Iterator[Check]:
-    """Yields, as blocked, the wanted jobs that were skipped after a failure which a filter excuses."""
+    """Yields, as blocked, the wanted jobs that were skipped after a failure that a filter excuses."""
     # By name, since a failure that was replaced by another has not been mended.
     unmended = having(standing, "failed", "cancelled", "running")
-    excused = {
-        (each.workflow, each.child, each.name) for each in unmended if not wanted.includes(each)
-    }
+    excused = {full_name(check) for check in unmended if not wanted.includes(check)}
     for run in runs:
         broken = having([run.check, *run.jobs], "failed", "cancelled")
-        causes = [each for each in broken if (each.workflow, each.child, each.name) in excused]
-        if not causes:
-            continue
-        cause = min(causes, key=lambda check: check.ended)
-        later = jobs_of(
-            each for each in runs if lane(each) == lane(run) and each.order > run.order
-        )
-        ran_later = {(job.child, job.name) for job in later if job.state != "skipped"}
-        for job in wanted.among(having(run.jobs, "skipped")):
-            was_left_out = job.conclusion in ("skipped", "") and not job.is_optional
-            is_after = cause.is_run or max(job.began, job.ended) >= cause.ended
-            if was_left_out and is_after and (job.child, job.name) not in ran_later:
-                obstacle = f"was skipped after {quoted(cause.name)} ended as {cause.conclusion}"
+        causes = [check for check in broken if full_name(check) in excused]
+        if causes:
+            cause = min(causes, key=lambda check: check.ended)
+            obstacle = f"was skipped after {quoted(cause.name)} ended as {cause.conclusion}"
+            for job in wanted.among(skipped_after(cause, run, runs)):
                 yield job._replace(state="blocked", obstacle=obstacle)
 
 
+def full_name(check: Check) -> tuple[str, str, str]:
+    return check.workflow, check.child, check.name
+
+
+def skipped_after(cause: Check, run: Run, runs: Runs) -> Iterator[Check]:
+    """Yields the jobs that a run skipped once a check had ended, and that no later run has done."""
+    later = jobs_of(each for each in runs if lane(each) == lane(run) and each.order > run.order)
+    ran_later = {(job.child, job.name) for job in later if job.state != "skipped"}
+    for job in having(run.jobs, "skipped"):
+        was_left_out = job.conclusion in ("skipped", "") and not job.is_optional
+        is_after = cause.is_run or max(job.began, job.ended) >= cause.ended
+        if was_left_out and is_after and (job.child, job.name) not in ran_later:
+            yield job
+
+
 def to_come(runs: Runs, standing: Checks, base_runs: Runs, wanted: Wanted) -> Iterator[Check]:
-    """Yields the runs that have not queued a wanted job, and may yet, or never will.
+    """Yields the runs that have not queued a wanted job: running if they may yet, else blocked.
 
     A job is only listed once those that it needs have ended. So a run is taken to have the jobs of
     its workflow's other runs, and any run may have a match for a wildcard.
     """
     standing_ids = {check.id for check in standing}
-    judged_ids = {check.id for check in wanted.among(standing)}
     by_workflow = group_by(runs, lambda run: run.workflow_id)
+    on_base = group_by(base_runs, lambda run: run.workflow_id)
     for run in runs:
         whole = run.check._replace(role=run.role)
         kin = by_workflow[run.workflow_id]
-        if whole.id in judged_ids or wanted.among(having(run.jobs, *UNFINISHED)):
+        is_judged = whole.id in standing_ids and wanted.includes(whole)
+        if is_judged or wanted.among(having(run.jobs, *UNFINISHED)):
             continue  # It is waited for as it is.
         if is_going(run):
             if not is_waiting_for_us(run):  # Or the base's later jobs may be waiting for ours.
-                kin = kin + [each for each in base_runs if each.workflow_id == run.workflow_id]
+                kin = kin + on_base[run.workflow_id]
             if wanted.has_wildcard or lacks_a_job(run, kin, wanted):
                 yield whole._replace(state="running")
-        elif (
-            wanted.is_by_name
-            and is_stuck(run, standing_ids)
-            and not is_named(whole, wanted.ignored)
-        ):
-            may_hide_a_match = wanted.has_wildcard and not run.jobs
-            if may_hide_a_match or lacks_a_job(run, kin, wanted):
-                yield whole._replace(state="blocked")
+        elif is_stuck(run, standing_ids) and withholds_a_name(run, kin, wanted):
+            yield whole._replace(state="blocked")
+
+
+def withholds_a_name(run: Run, kin: Runs, wanted: Wanted) -> bool:
+    """Whether a run that cannot go on may have a job that is asked for by name."""
+    if not wanted.is_by_name or is_named(run.check, wanted.ignored):
+        return False
+    return (wanted.has_wildcard and not run.jobs) or lacks_a_job(run, kin, wanted)
 
 
 def is_stuck(run: Run, standing_ids: set[str]) -> bool:
@@ -3006,6 +2971,7 @@ def telling_passes(count: Count) -> Checks:
 
 
 def was_skipped_whole(run: Run) -> bool:
+    """Whether a run did nothing at all."""
     return run.check.state == "skipped" and all(job.conclusion == "skipped" for job in run.jobs)
 
 
@@ -3045,10 +3011,12 @@ class ChecksState(NamedTuple):
     withdrawn: set[str]  # The keys of reported failures that are running again, or have passed.
 
     def has_ripe(self, kind: Kind) -> bool:
+        """Whether the checks as a whole have come to this kind of fact."""
         return self.overall is not None and self.overall.kind is kind and self.overall.is_ripe
 
 
 def checks_state(case: Case, ci: CI) -> ChecksState:
+    """Returns how the checks stand: which run, which have failed, and else what they come to."""
     count = count_of(ci, case.snapshot, case.wait.subject, case.wait.filters)
     # At every poll, to keep their timers going.
     settles_in = max(time_to_settle(case, ci, count), time_for_gap(case, count))
@@ -3091,6 +3059,7 @@ def latest_start(checks: Checks) -> float:
 
 
 def tally(checks: Checks) -> str:
+    """Returns how many of these checks have passed, of how many."""
     return f"{len(having(checks, 'passed'))} of {len(checks)}"
 
 
@@ -3137,6 +3106,7 @@ def red_facts(
 
 
 def red_and_over(case: Case, failed: Checks, settles_in: float) -> Facts:
+    """Returns the facts that the checks have failed and ended."""
     # The failures are part of what these are about, so that a re-run which fails again is news.
     about = digest(sorted(check.id for check in failed))
     says = f"the checks have finished, and {names_of(failed)} failed on {case.commit}"
@@ -3252,6 +3222,24 @@ def green_or_no_verdict(case: Case, ci: CI, count: Count, settles_in: float) -> 
 # -- Stuck, or only slow?
 
 
+class Timing(NamedTuple):
+    """A running check. What changes by the second is worked out from this, and never stored."""
+
+    name: str
+    url: str
+    began: float | None  # By the host's clock. None until it is executing.
+    usual_secs: float | None  # What its namesake took on the base, if that passed.
+
+    def running_secs(self, now: float) -> float:
+        return 0 if self.began is None else max(0, now - self.began)
+
+    def is_slow(self, now: float) -> bool:
+        """Whether it has taken so long that it may have hung."""
+        if self.usual_secs is None:
+            return self.running_secs(now) >= 2 * HOUR
+        return self.running_secs(now) >= max(3 * self.usual_secs, self.usual_secs + 15 * MINUTE)
+
+
 def timings_by_id(ci: CI, running: Checks) -> dict[str, Timing]:
     """Returns each check's timing. Its usual time is from its own workflow, if the base has that."""
     took: dict[Json, float] = {}
@@ -3287,9 +3275,11 @@ class Obstacles(NamedTuple):
     conflict: bool
 
     def about(self) -> Json:
+        """Returns what tells this block from another."""
         return self.missing, sorted(names(self.blocked)), self.conflict
 
     def says(self) -> str:
+        """Returns a clause for the summary."""
         clauses = [f"{some_of(self.missing)} has not reported"] if self.missing else []
         clauses += [f"{quoted(check.name)} {check.obstacle}" for check in self.blocked[:3]]
         if self.conflict:
@@ -3346,17 +3336,20 @@ def runs_state(case: Case, ci: CI) -> RunsState:
 
     # One workflow may start another, so until an awaited one exists, any is worth waiting for.
     running = having(wholes(awaited or runs), "running")
+    stopped = None if running else why_no_run_comes(case, runs, awaited)
+    return RunsState(finished, running, stopped, facts + present([stopped]))
+
+
+def why_no_run_comes(case: Case, runs: Runs, awaited: Runs) -> Fact | None:
+    """With nothing running, returns that CI is blocked, or that it has had no awaited run."""
     missing = [] if awaited else present([case.wait.filters.get("workflow")])
     has_conflict = mergeability_if_it_stops_ci(case, runs) == "conflict"
     obstacles = Obstacles(missing, having(wholes(awaited), "blocked"), has_conflict)
-    stopped = None
-    if not running and any(obstacles):  # A run that was reported must not hide a blocked one.
-        stopped = no_verdict(case, Kind.RUNS_BLOCKED, obstacles.says(), obstacles.about())
-    elif not running and not awaited:
-        stopped = no_verdict(
-            case, Kind.NO_RUNS, "no workflow has run that this wait counts", None
-        )
-    return RunsState(finished, running, stopped, facts + present([stopped]))
+    if any(obstacles):  # A run that was reported must not hide a blocked one.
+        return no_verdict(case, Kind.RUNS_BLOCKED, obstacles.says(), obstacles.about())
+    if awaited:
+        return None
+    return no_verdict(case, Kind.NO_RUNS, "no workflow has run that this wait counts", None)
 
 
 def finished_runs(case: Case, runs: Runs) -> Runs:
@@ -3435,6 +3428,7 @@ class TalkState(NamedTuple):
 
 
 def talk_state(case: Case, are_checks_pending: bool) -> TalkState:
+    """Returns the ledger after this read, and those of its events that the wait is for."""
     ledger = noted(case)
     queued = {key: event for key, event in ledger.queued.items() if is_due(case, event)}
     by_kind = {}
@@ -3487,6 +3481,7 @@ def needs_of(wait: Wait, is_first: bool = False) -> Needs:
 
 
 def starts_from_now(wait: Wait) -> bool:
+    """Whether a wait begins a chain, with no `since` to reach back to."""
     return wait.memory.chain == wait.id and not since_of(wait)
 
 
@@ -3553,6 +3548,7 @@ def shown_text(body: str) -> str:
 
 
 def as_queued(case: Case, event: Event, **more: Json) -> QueuedEvent:
+    """Returns an event as a result shows it, cut to fit."""
     body = shown_text(event.body).strip() if is_bot_talk(case, event.data) else event.body
     data = copy.deepcopy({**event.data, **non_empty(body=capped(body, MAX_BODY_CHARS), **more)})
     shrink(data, MAX_EVENT_CHARS)
@@ -3602,10 +3598,12 @@ def others_events(case: Case) -> Iterator[Event]:
 
 
 def is_heard(case: Case, data: Object) -> bool:
+    """Whether an event's author passes the filters."""
     return passes_author_filters(case, data["author"], data["bot"])
 
 
 def passes_author_filters(case: Case, author: str, bot: bool) -> bool:
+    """Whether an author's words count, by include_bots and the two lists."""
     filters = case.wait.filters
 
     def listed(name: str) -> set[str]:
@@ -3656,6 +3654,7 @@ def to_do_list(case: Case, queued: Queue, are_checks_pending: bool) -> Queue:
 
 
 def threads_by_comment(case: Case) -> dict[int, Thread]:
+    """Returns the threads by the number of each comment that they are known to have."""
     threads = case.snapshot.merging.threads if case.snapshot.merging else ()
     return {number: thread for thread in threads for number in thread.comments}
 
@@ -3714,6 +3713,7 @@ class ReviewsState(NamedTuple):
 
 
 def stances(case: Case, state: Opinion) -> Stances:
+    """Returns the stances in a state, whoever has taken them."""
     return [stance for stance in case.snapshot.reviews or () if stance.state == state]
 
 
@@ -3731,47 +3731,51 @@ def logins(stances: Iterable[Stance]) -> Strings:
 
 
 def authors(stances: Iterable[Stance]) -> str:
+    """Returns the reviewers' names, for a summary."""
     return some_of(logins(stances)) or NAMELESS
 
 
 def reviews_state(case: Case, ledger: Ledger) -> ReviewsState:
-    # An approval vouches for one commit, but a change request stands through pushes.
+    """Returns how the reviews stand. An approval is of one commit, but an objection outlasts it."""
     head = case.snapshot.head
     sha = case.wait.subject.sha
     approvals = [
         each for each in heard(case, "approved") if (each.commit or head).startswith(sha)
     ]
     objections = heard(case, "changes_requested")
+    approved = approval_clause(case, approvals)
     objected = f"changes requested by {authors(objections)}"
-    delivered = set(ledger.delivered)
-    events: Queue = {}
-    facts = []
-    for kind, condition, says, group in [
-        (Kind.APPROVED, "pr_approved", approval_clause(case, approvals), approvals),
-        (Kind.CHANGES_REQUESTED, "changes_requested", objected, objections),
-    ]:
-        for stance in group:
-            fact = case.fact(kind, says, stance.id)
-            texts = stance.events if condition in case.conditions else []
-            texts = [event for event in texts if event.id not in delivered]
-            # If some are still queued, they were on a page of the result that nobody read.
-            if fact.wakes or any(event.id in ledger.queued for event in texts):
-                is_theirs = condition not in case.conditions and is_asked_again(case, stance)
-                fact = fact._replace(wakes=not is_theirs)
-                events.update((event.id, as_queued(case, event)) for event in texts)
-            facts.append(fact)
+    found = [review_fact(case, ledger, each, Kind.APPROVED, approved) for each in approvals]
+    found += [
+        review_fact(case, ledger, each, Kind.CHANGES_REQUESTED, objected) for each in objections
+    ]
+    facts = [fact for fact, _ in found]
+    events = {event.id: as_queued(case, event) for _, texts in found for event in texts}
     if any(stance.author and not stance.events for stance in objections):
         # A host that has no text for a change request may drop its name too, when the reviewer is
-        # asked again. So the nameless one is reported now, and is no news when it is all that is left.
-        facts.append(
-            case.fact(Kind.CHANGES_REQUESTED, objected, NAMELESS)._replace(wakes=False)
-        )
+        # asked again. So the nameless one is reported now, and is no news when only it is left.
+        nameless = case.fact(Kind.CHANGES_REQUESTED, objected, NAMELESS)
+        facts.append(nameless._replace(wakes=False))
     # Where the host does not say which commit it is about, that is the head when it was first seen.
     objected_to = {
         stance.id: stance.commit or case.wait.memory.objections.get(stance.id, head)
         for stance in stances(case, "changes_requested")
     }
     return ReviewsState(approvals, objections, objected_to, events, facts)
+
+
+def review_fact(
+    case: Case, ledger: Ledger, stance: Stance, kind: Kind, says: str
+) -> tuple[Fact, Events]:
+    """Returns a review's fact, and the texts that go with it if that very review is awaited."""
+    fact = case.fact(kind, says, stance.id)
+    if ("pr_approved" if kind is Kind.APPROVED else "changes_requested") not in case.conditions:
+        return fact._replace(wakes=fact.wakes and not is_asked_again(case, stance)), []
+    texts = [event for event in stance.events if event.id not in ledger.delivered]
+    # If some are still queued, they were on a page of the result that nobody read.
+    if fact.wakes or any(event.id in ledger.queued for event in texts):
+        return fact._replace(wakes=True), texts
+    return fact, []
 
 
 def is_asked_again(case: Case, stance: Stance) -> bool:
@@ -3800,9 +3804,18 @@ def approval_clause(case: Case, approvals: Stances) -> str:
 
 BOT_PATIENCE = 30 * MINUTE  # No sign holds for longer.
 UNNAMED_BOT = "a review app"
+SIGNS_OF_BOTS: set[Part] = {
+    "checks",
+    "reviews",
+    "events",
+    "eyes",
+    "merging",
+}  # Where they show.
 
 
 class Sign(NamedTuple):
+    """Shows that a bot began to review."""
+
     bot: str
     since: float  # By the host's clock.
 
@@ -3816,6 +3829,7 @@ class BotsState(NamedTuple):
 
 
 def bots_state(case: Case) -> BotsState:
+    """Returns which review bots show a sign of being at work, and which for too long."""
     snapshot = case.snapshot
     running = list(review_runs(case))
     bots = [stance.author for stance in stances(case, "requested") if stance.bot]
@@ -3835,11 +3849,13 @@ def bots_state(case: Case) -> BotsState:
 
 
 def said_by(case: Case, bot: str) -> Events:
+    """Returns a bot's comments and reviews."""
     events = case.snapshot.events or ()
     return [each for each in events if plain_login(each.data["author"]) == plain_login(bot)]
 
 
 def has_reviewed(case: Case, sign: Sign) -> bool:
+    """Whether a bot has reviewed since it gave a sign."""
     said = said_by(case, sign.bot)
     return any(
         each.data["kind"].startswith("review") and each.at >= sign.since for each in said
@@ -3890,6 +3906,8 @@ Move = Literal["another's", "the author's"]
 
 
 class Gate(NamedTuple):
+    """One thing that a merge needs, and how that stands."""
+
     kind: Kind  # Which has the blocker's name, and its advice.
     state: Literal["met", "unknown", Move]
     says: str = ""  # A clause for the summary.
@@ -3908,6 +3926,7 @@ def gate(
 
 
 def closed(gates: Gates) -> list[Kind]:
+    """Returns the kinds of the gates at which somebody has the move."""
     return [each.kind for each in gates if each.state in get_args(Move)]
 
 
@@ -3946,6 +3965,7 @@ def gates_of(
 
 
 def checks_gates(checks: ChecksState | None, mismatch: Fact | None) -> Gates:
+    """Returns the gates of the checks. While the head is in doubt, they are pending."""
     if not checks:
         return [gate(Kind.CHECKS_PENDING, mismatch, "another's", is_read=False)]
     is_over = not checks.running and (
@@ -4022,6 +4042,7 @@ def review_gate(case: Case, bots: BotsState | None, host_agrees: bool) -> Gate:
 
 
 def stack_gate(case: Case) -> Gate:
+    """Returns whether the base is a branch of its own, and not another pull request's."""
     merging = case.snapshot.merging
     if not merging or not merging.parent:
         return Gate(Kind.STACKED, "met" if merging else "unknown")
@@ -4083,46 +4104,60 @@ class MergeState(NamedTuple):
 
     gates: Gates
     facts: Facts
-    stall: Kind | None = (
-        None  # The cause of a stall that has lasted, if the wait asks for those.
-    )
+    # The cause of a stall that has lasted, if the wait asks for those.
+    stall: Kind | None = None
     queue_failures: Checks = []  # If that is an ejection.
 
 
 def merge_state(case: Case, pull: PullRequest, parts: set[Part], gates: Gates) -> MergeState:
+    """Returns the gates, with what each condition reads from them."""
     if "tip" not in parts:  # The head may be the wrong one.
         return MergeState(gates, [])
-    facts = []
+    facts = list(gate_facts(case, pull, gates))
+    merging = case.snapshot.merging
+    if merging and (merging.is_under_way or merging.is_changing):  # The host has the move.
+        return MergeState(gates, facts)
+    stall = None
+    failures = []
+    if merging:
+        stall, of_stall = stall_facts(case, pull, merging, gates)
+        facts += of_stall
+        if stall and merging.ejection:
+            failures = in_telling_order(case, real_failures(merging.ejection.checks))
+    if case.wants_attention:
+        facts += present([authors_turn(case, pull, gates)])
+    return MergeState(gates, facts, stall, failures)
+
+
+def gate_facts(case: Case, pull: PullRequest, gates: Gates) -> Iterator[Fact]:
+    """Yields the facts that hold whoever has the move."""
     if is_closed(gates, Kind.CONFLICT):
         says = f"{case.commit} has a merge conflict with {quoted(pull.base)}"
-        facts.append(case.fact(Kind.CONFLICT, says))
+        yield case.fact(Kind.CONFLICT, says)
     if is_closed(gates, Kind.PARENT_LANDED):
-        facts.append(case.fact(Kind.PARENT_LANDED, "the pull request below it has landed"))
+        yield case.fact(Kind.PARENT_LANDED, "the pull request below it has landed")
     if all(each.state == "met" for each in gates if each.kind in MERGEABLE_GATES):
-        facts.append(
-            case.fact(Kind.MERGEABLE, f"nothing is in the way of merging {case.commit}")
-        )
-    merging = case.snapshot.merging
-    if merging and (merging.is_under_way or merging.is_changing):
-        return MergeState(gates, facts)
-    turn = authors_turn(case, pull, gates) if case.wants_attention else None
-    if not merging:
-        return MergeState(gates, facts + present([turn]))
+        yield case.fact(Kind.MERGEABLE, f"nothing is in the way of merging {case.commit}")
 
-    stall = None
-    ejection = merging.ejection
-    about = ejection.commit if ejection else ""
+
+def stall_facts(
+    case: Case, pull: PullRequest, merging: Merging, gates: Gates
+) -> tuple[Kind | None, Facts]:
+    """Returns the cause of a stall that has lasted, if the wait asks for those, and the facts."""
+    lasting = None
+    facts = []
+    about = merging.ejection.commit if merging.ejection else ""
     if case.awaits(Kind.STALLED) and (cause := stall_cause(pull, merging, gates)):
         # It must stand, since a pull request is briefly in no queue as it joins or leaves one.
         left = case.timers.left(f"stall_{cause.word}", case.settings.settle)
         says = f"the merge has stalled ({cause.word})"
-        facts.append(case.fact(Kind.STALLED, says, joined(":", cause.word, about), left))
-        stall = cause if facts[-1].is_ripe else None
-    if case.wants_attention and ejection:
+        fact = case.fact(Kind.STALLED, says, joined(":", cause.word, about), left)
+        facts.append(fact)
+        lasting = cause if fact.is_ripe else None
+    if case.wants_attention and merging.ejection:  # That is the author's move at once.
         facts.append(case.fact(Kind.EJECTED, "the merge has stalled (ejected)", about))
-        stall = Kind.EJECTED
-    failures = real_failures(ejection.checks) if ejection and stall else []
-    return MergeState(gates, facts + present([turn]), stall, in_telling_order(case, failures))
+        lasting = Kind.EJECTED
+    return lasting, facts
 
 
 def stall_cause(pull: PullRequest, merging: Merging, gates: Gates) -> Kind | None:
@@ -4143,6 +4178,7 @@ def stall_cause(pull: PullRequest, merging: Merging, gates: Gates) -> Kind | Non
 
 
 def is_anothers_move(case: Case, gates: Gates) -> bool:
+    """Whether the author can only wait, as CI or a reviewer has yet to answer."""
     theirs = {each.kind for each in gates if each.state == "another's"}
     # Nobody reviews a draft, and nobody else will update a branch that has been approved.
     is_outrun = is_closed(gates, Kind.BEHIND) and heard(case, "approved")
@@ -4264,6 +4300,7 @@ class StepLog:
         self.hints: Object = {}
 
     def add(self, text: str) -> None:
+        """Takes a step's next line."""
         if not text:
             return
         self.count += 1
@@ -4282,6 +4319,7 @@ class StepLog:
             self.up_to_error = list(self.tail)
 
     def grade(self, line: Line, sounds_bad: bool) -> None:
+        """Keeps a line as a failure or as a hint, if it is either."""
         text = line.text[:MAX_SHOWN_CHARS]
         follows = self.follow
         self.follow = max(0, follows - 1)
@@ -4385,6 +4423,7 @@ def excerpt(
 
 
 def joined_with_gaps(lines: dict[int, str]) -> str:
+    """Returns numbered lines as one text, with a mark where some are left out."""
     texts: Strings = []
     for number in sorted(lines):
         if texts and number - 1 not in lines:
@@ -4462,6 +4501,7 @@ EXPLAINED = 3  # How many failed checks of a result come with their logs.
 
 
 def pending_outcome(case: Case, standing: Standing) -> Outcome:
+    """Returns the outcome of a wait that goes on."""
     clauses = list(progress_of(case, standing))
     if any(fact.key in case.reported for fact in standing.facts):
         clauses.append("what was already reported is no news")
@@ -4485,16 +4525,8 @@ def final_outcome(case: Case, standing: Standing, deciding: Facts) -> Outcome:
     clauses += remarks_on(case, standing)
     events = {}
     for state in standing.reviews, standing.talk:
-        events.update(state.events if state else {})
-    # A log that could not be read to its end may do better in a later result.
-    explanations = case.snapshot.explanations
-    shown = [
-        log_key(case, key)
-        for key, each in explanations.items()
-        if each.log and not each.is_cut_short
-    ]
-    if standing.checks:
-        shown += [matrix_key(case, check) for check in standing.checks.failed]
+        if state:
+            events.update(state.events)
     return Outcome(
         status="satisfied" if matched else "failed",
         summary=f"{name_of(case.wait.subject)}: {joined('; ', *clauses)}",
@@ -4507,7 +4539,7 @@ def final_outcome(case: Case, standing: Standing, deciding: Facts) -> Outcome:
             for fact in standing.facts
             if fact.is_ripe and fact.kind.value.lasts != "not at all"
         ],
-        shown=unique(shown),
+        shown=shown_by(case, standing),
         events=sorted(events.values(), key=place),
         log_paths=log_paths_of(standing),
         timings=timings_of(standing),
@@ -4519,6 +4551,7 @@ def final_outcome(case: Case, standing: Standing, deciding: Facts) -> Outcome:
 
 
 def name_of(subject: Subject) -> str:
+    """Returns a subject as people write it, such as acme/widgets#42."""
     if subject.pr:
         return f"{subject.project}{HOSTS[subject.provider].mark}{subject.pr}"
     if subject.run:
@@ -4527,6 +4560,7 @@ def name_of(subject: Subject) -> str:
 
 
 def awaiting(wait: Wait, progress: str = "") -> str:
+    """Returns a pending wait's summary."""
     awaits = " or ".join(CONDITIONS[name].awaits for name in wait.conditions)
     return joined(": ", f"Waiting on {name_of(wait.subject)} for {awaits}", progress)
 
@@ -4551,6 +4585,7 @@ def progress_of(case: Case, standing: Standing) -> Iterator[str]:
 
 
 def checks_progress(checks: ChecksState) -> Iterator[str]:
+    """Yields how far the checks have come, and what holds their verdict back."""
     judged = checks.counted.judged
     clauses = [f"{tally(judged)} checks passed" if judged else "no checks have reported"]
     if checks.failed:
@@ -4579,8 +4614,8 @@ def remarks_on(case: Case, standing: Standing) -> Iterator[str]:
             yield "the workflow filter was not used: it is for workflow_completed"
     if standing.merge and case.wants_attention:
         yield from (each.says for each in standing.merge.gates)
-    if snapshot.failures and case.wants_attention:
-        yield f"a request failed, so these were not read: {', '.join(snapshot.failures)}"
+        if snapshot.failures:
+            yield f"a request failed, so these were not read: {', '.join(snapshot.failures)}"
     if follows_merged_head(case):
         yield "these are the checks of the head, not of the merge commit"
 
@@ -4629,6 +4664,7 @@ def details_of(case: Case, standing: Standing, causes: Causes) -> Object:
 
 
 def checks_details(case: Case, checks: ChecksState, causes: Causes) -> Object:
+    """Returns a result's `checks`."""
     count = checks.counted
     state = "pending"
     if checks.failed:
@@ -4675,6 +4711,7 @@ def notes_on(case: Case, count: Count) -> Iterator[str]:
 
 
 def stall_details(case: Case, merge: MergeState, causes: Causes) -> Object:
+    """Returns a result's `merge_stall`, which is empty if there is none."""
     merging = case.snapshot.merging
     if not merge.stall or not merging:
         return {}
@@ -4692,10 +4729,12 @@ def stall_details(case: Case, merge: MergeState, causes: Causes) -> Object:
 
 
 def row_of(check: Check, **more: Json) -> Object:
+    """Returns a check's row in a result's list."""
     return non_empty(name=check.name, conclusion=check.conclusion, url=check.url, **more)
 
 
 def failure_rows(case: Case, failed: Checks, causes: Causes) -> list[Object]:
+    """Returns the rows of a `failed` list."""
     ci = case.snapshot.checks
     on_base = set(names(having(ci.on_base, "failed"))) if ci else set()
     return [
@@ -4715,6 +4754,7 @@ def timings_of(standing: Standing) -> Sequence[Timing]:
 
 
 def log_paths_of(standing: Standing) -> dict[str, str]:
+    """Returns where wait_read finds the log of each failed check."""
     return {check.id: check.log_path for check in all_failures(standing)}
 
 
@@ -4732,6 +4772,19 @@ def all_failures(standing: Standing) -> Checks:
 
 def log_key(case: Case, check_id: str) -> str:
     return f"log:{case.snapshot.head}:{check_id}"
+
+
+def shown_by(case: Case, standing: Standing) -> Strings:
+    """Returns the keys of a result's logs and matrices. A log that was cut short may come again."""
+    whole = {
+        key
+        for key, each in case.snapshot.explanations.items()
+        if each.log and not each.is_cut_short
+    }
+    failed = standing.checks.failed if standing.checks else []
+    return sorted(
+        {log_key(case, key) for key in whole} | {matrix_key(case, each) for each in failed}
+    )
 
 
 def pointer_to_log(case: Case, check: Check, above: Checks) -> str | None:
@@ -4765,14 +4818,16 @@ def causes_of(case: Case, standing: Standing) -> Causes:
     return causes
 
 
-# -- What to do next. It is kept as data: MCP gets its steps, and the shell its commands (23).
+# -- What to do next. It is kept as data: MCP gets its steps, and the shell its commands (24).
 
 
 def start_step(words: str, **arguments: Json) -> Step:
+    """Returns a sentence that ends with a call of wait_start."""
     return Step(words, "wait_start", non_empty(**arguments))
 
 
 def await_step(words: str, ids: Sequence[str]) -> Step:
+    """Returns a sentence that ends with a call of wait_await."""
     return Step(words, "wait_await", {"wait_ids": ids} if len(ids) > 1 else {"wait_id": ids[0]})
 
 
@@ -4782,18 +4837,29 @@ def most_urgent(standing: Standing, deciding: Facts) -> Kind:
     ripe = [fact for fact in standing.facts if fact.is_ripe]
     if any(fact.kind is Kind.RED and fact.wakes for fact in ripe):
         kinds.add(Kind.RED)
-    merge = standing.merge
-    if merge and merge.stall and Kind.STALLED in kinds:
-        kinds.add(merge.stall)
-    if merge and any(fact.kind is Kind.TURN for fact in ripe):
-        theirs = [each.kind for each in merge.gates if each.state == "another's"]
-        kinds.update(set(blockers_of(merge.gates) or [Kind.MERGEABLE]).difference(theirs))
-    if merge and Kind.CHANGES_REQUESTED in kinds and is_closed(merge.gates, Kind.ASK_AGAIN):
-        kinds.add(Kind.ASK_AGAIN)
+    if standing.merge:
+        is_authors_turn = any(fact.kind is Kind.TURN for fact in ripe)
+        kinds |= gates_to_advise_on(standing.merge, kinds, is_authors_turn)
     return next(kind for kind in Kind if kind in kinds)
 
 
+def gates_to_advise_on(
+    merge: MergeState, deciding: set[Kind], is_authors_turn: bool
+) -> set[Kind]:
+    """Returns the kinds of the gates that say more exactly what is to be done."""
+    kinds = set()
+    if merge.stall and Kind.STALLED in deciding:
+        kinds.add(merge.stall)
+    if Kind.CHANGES_REQUESTED in deciding and is_closed(merge.gates, Kind.ASK_AGAIN):
+        kinds.add(Kind.ASK_AGAIN)
+    if is_authors_turn:
+        theirs = [each.kind for each in merge.gates if each.state == "another's"]
+        kinds |= set(blockers_of(merge.gates) or [Kind.MERGEABLE]).difference(theirs)
+    return kinds
+
+
 def next_of(case: Case, standing: Standing, deciding: Facts, events: Queue) -> Next:
+    """Returns what to do about a final result: its most urgent advice, then what else applies."""
     kind = most_urgent(standing, deciding)
     # What has failed at a third attempt is no flake.
     may_be_flakes = [check for check in all_failures(standing) if check.attempt < 3]
@@ -4837,6 +4903,7 @@ def command_for(case: Case, kind: Kind, may_be_flakes: Checks) -> str | None:
 
 
 def ids_of_cut_texts(case: Case, events: Queue) -> Strings:
+    """Returns the ids of the events and the logs that wait_read has more of."""
     logs = [
         key
         for key, each in case.snapshot.explanations.items()
@@ -4982,6 +5049,7 @@ def with_running_times(outcome: Outcome, clock: Clock) -> Outcome:
 
 
 def pending_error(pace: Pace) -> Object | None:
+    """Returns a pending result's `error`, if this process's last poll of it failed."""
     if not pace.failure:
         return None
     error = error_of(pace.failure)
@@ -4992,6 +5060,7 @@ def pending_error(pace: Pace) -> Object | None:
 
 
 def remark_on_pace(subject: Subject, pace: Pace, settings: Settings) -> str:
+    """Says why a pending wait is not being polled as usual, if it is not."""
     account = settings.accounts[subject.provider]
     if account.api != subject.api and not account.mistake:
         return f"only a server whose {account.host.api_variable} is {subject.api} polls it"
@@ -5059,6 +5128,7 @@ def cuttable(node: Json) -> Iterator[Json]:
 
 
 def list_result(waits: Iterable[Wait], total: int, settings: Settings) -> Json:
+    """Returns the result of wait_list: a short row for each wait that has room."""
     keys = "wait_id", "status", "summary", "conditions", "reason", "created_at", "url"
     rows = []
     for wait in waits:
@@ -5075,6 +5145,7 @@ def list_result(waits: Iterable[Wait], total: int, settings: Settings) -> Json:
 
 
 def no_such_wait(wait_id: str, settings: Settings, others: Sequence[str] = ()) -> Answer:
+    """Returns the answer about an id that the database does not have. That is no error."""
     result = non_empty(
         wait_id=wait_id,
         status="unknown",
@@ -5092,6 +5163,7 @@ def error_of(failure: Failure) -> Object:
 
 
 def failed_call(failure: Failure, wait_id: str | None = None) -> Answer:
+    """Returns the answer of a call that could not be carried out."""
     return Answer(non_empty(wait_id=wait_id, error=error_of(failure)), is_error=True)
 
 
@@ -5342,6 +5414,7 @@ class Cache:
         self.longest_rest = 0.0  # Of the replies that were reused only to spare their quota.
 
     def recall(self, key: str) -> Reply | None:
+        """Returns the stored reply, however old."""
         rows = self.store.read("SELECT checked, reply FROM replies WHERE key = ?", key)
         if not rows:
             return None
@@ -5524,6 +5597,7 @@ def header_number(response: Any, *names: str) -> float:
 
 
 def host_time_of(response: Any) -> float:
+    """Returns the host's clock as it sent a response, or ours if it does not say."""
     return header_number(response, "Date") or time.time()
 
 
@@ -5580,6 +5654,7 @@ def too_many_pages(url: str) -> Failure:
 
 
 def network_failure(error: Exception, account: Account, settings: Settings) -> Failure:
+    """Returns the Failure for what urllib raised, or for a reply that is not JSON."""
     what = f"{account.api} could not be read ({quoted(settings.redact(str(error)), 300)})"
     failure = unavailable(
         f"{what}; if that lasts, check the network and {account.host.api_variable}"
@@ -5615,6 +5690,7 @@ class Field:
         return bool(self.value)
 
     def at(self, *paths: str) -> Field:
+        """Returns the first of these that is set, or else the first."""
         found = []
         for path in paths:
             field = self
@@ -5741,9 +5817,8 @@ class Provider(ABC):
         self.client = client
         self.account = client.account
         self.needs = needs
-        self.is_side_read = (
-            is_side_read  # Of the base, or a queue's commit. No verdict rests on it.
-        )
+        # Of the base, or a queue's commit. No verdict rests on it.
+        self.is_side_read = is_side_read
 
     @staticmethod
     @abstractmethod
@@ -5909,6 +5984,7 @@ class Provider(ABC):
         )
 
     def read_head(self) -> Head:
+        """Returns the subject's commit, and its own record if it has one."""
         subject = self.subject
         if subject.pr:
             return self.read_pull()
@@ -5919,6 +5995,7 @@ class Provider(ABC):
         return Head(sha, self.web_page(sha), Field(None, ""))
 
     def read_me(self, head: Head) -> str:
+        """Returns the token's user, which is empty if there is none and no filter needs one."""
         if not self.account.token and not self.needs.me_must_exist:
             return ""
         login = self.read_login()
@@ -5984,6 +6061,8 @@ class Provider(ABC):
         return {inquiry.check.id: each for inquiry, each in zip(inquiries, found)}
 
     def explanation(self, inquiry: Inquiry, deadline: float) -> Explanation:
+        """Returns a check's step, log and annotations, or as many as come by the deadline."""
+
         def in_time(worker: Worker[T], otherwise: T) -> T:
             """No failure here may hold the verdict back."""
             try:
@@ -5991,9 +6070,8 @@ class Provider(ABC):
             except TimeoutError:
                 return otherwise
             except Exception as error:
-                as_failure(
-                    error, self.client.settings
-                )  # If it is a bug, this prints its trace.
+                # If it is a bug, this prints its trace.
+                as_failure(error, self.client.settings)
                 return otherwise
 
         check = inquiry.check
@@ -6098,6 +6176,7 @@ def new_event(
 
 
 def reaction_counts(reactions: Iterable[Event]) -> Object:
+    """Returns how many there are of each kind of reaction."""
     counts = Counter(reaction.data.get("content", "") for reaction in reactions)
     return dict(sorted(counts.items())[:20])
 
@@ -6190,9 +6269,8 @@ class GitHub(Provider):
         "changes_requested": "changes_requested",
     }
     INSIDERS = "OWNER", "MEMBER", "COLLABORATOR"
-    MAX_RUNS = (
-        1000  # Of one commit. Older runs are not listed, nor are the checks of older suites.
-    )
+    # Of one commit. Older runs are not listed, nor are the checks of older suites.
+    MAX_RUNS = 1000
 
     @property
     def repo(self) -> str:
@@ -6266,6 +6344,7 @@ class GitHub(Provider):
         return f"gh {verb} {flag} -R {self.account.hostname}/{self.subject.project}"
 
     def mergeability(self, row: Field, merge_state: str) -> Mergeability:
+        """Returns our word for how a pull request's record stands."""
         if merge_state == "dirty" or row.at("mergeable").value is False:
             return "conflict"  # A draft's state can hide its conflict.
         if row.flag("mergeable"):
@@ -6483,6 +6562,7 @@ class GitHub(Provider):
         return self.rows(f"{self.repo}/actions/runs/{run.id}/jobs", inside="jobs")
 
     def run(self, row: Field) -> Run:
+        """Returns a run's latest attempt, without its jobs."""
         attempt = row.number("run_attempt") or 1
         event = row.word("event")
         path = row.text("path").partition("@")[0]
@@ -6687,6 +6767,7 @@ class GitHub(Provider):
         raise too_many_pages(node.url)
 
     def thread(self, node: Field) -> Thread:
+        """Returns a thread. Its replies name its first comment, so that one will do."""
         first = node.rows("comments.nodes")
         return Thread(
             node.text("id"),
@@ -6699,6 +6780,7 @@ class GitHub(Provider):
         )
 
     def merging(self, head: Head, node: Field, threads: list[Thread]) -> Merging:
+        """Returns what the answer to MERGE_QUERY says."""
         rule = node.at("baseRef.refUpdateRule")  # It can be null for an admin.
         must_resolve = rule.flag("requiresConversationResolution") if rule else None
         record = head.record
@@ -6749,6 +6831,7 @@ class GitHub(Provider):
     # -- Reviews and comments
 
     def event(self, kind: str, row: Field, **more: Json) -> Event:
+        """Returns a comment, a review or a reaction, whose keys are much alike."""
         reactions = row.at("reactions")
         contents = sorted(reactions.expect(dict, {}).keys() - {"url", "total_count"})[:20]
         counts = {
@@ -6956,9 +7039,8 @@ class GitLab(Provider):
         rows = self.rows(path, ask._replace(null_if=[403]))
         if not rows:
             return []
-        source = self.get(
-            project_path(source_project), Ask(SELDOM)
-        )  # Forks share branch names.
+        # Forks share branch names.
+        source = self.get(project_path(source_project), Ask(SELDOM))
         return [
             row.number("iid") for row in rows if row.number("source_project_id") == source.id
         ]
@@ -6999,6 +7081,7 @@ class GitLab(Provider):
         return Head(sha, row.text("web_url"), row, pull)
 
     def mergeability(self, row: Field, merge_state: str) -> Mergeability:
+        """Returns our word for how a merge request's record stands."""
         ours = self.MERGEABILITY.get(merge_state, "blocked")
         # One that has no changes, or has lost its branch, "has conflicts" too.
         is_empty = row.text("changes_count") in ("", "0") or merge_state == "commits_status"
@@ -7270,6 +7353,7 @@ class GitLab(Provider):
         return [check._replace(child=f"{job.name}/{check.child}") for check in checks], run.note
 
     def job(self, row: Field, pipeline: Field) -> Check:
+        """Returns a job of any kind, or a status, as its pipeline lets it count."""
         check = self.check(f"job-{row.id}", row.name(), row)
         check = check._replace(is_executing=row.word("status") == "running")
         if check.is_behind and self.state(pipeline) not in UNFINISHED:
@@ -7278,6 +7362,7 @@ class GitLab(Provider):
         return as_optional(check) if is_forgiven or row.flag("allow_failure") else check
 
     def script_job(self, row: Field, pipeline: Field) -> Check:
+        """Returns a job that runs a script, and so has a log and can be retried."""
         job = self.job(row, pipeline)
         # The command names the host and the project, which may be a fork, to work from any folder.
         web = self.account.web
@@ -7333,6 +7418,7 @@ class GitLab(Provider):
         return None if state == "closed" else Parent(number, is_merged=state == "merged")
 
     def thread(self, head: Head, discussion: Field) -> Thread | None:
+        """Returns a discussion as a thread, if it can be resolved."""
         notes = [note for note in discussion.rows("notes") if note.flag("resolvable")]
         if not notes:
             return None
@@ -7407,6 +7493,7 @@ class GitLab(Provider):
         return events
 
     def note(self, head: Head, row: Field) -> Event:
+        """Returns a note. Who wrote it and who reacted take requests, so those come only if needed."""
         event = new_event(
             "review_comment" if row.text("type") == "DiffNote" else "comment",
             row,
@@ -7432,6 +7519,7 @@ class GitLab(Provider):
         return self.with_reactions(event)
 
     def with_reactions(self, note: Event) -> Event:
+        """Adds a note's emoji."""
         updated = note.touched_at
         reactions = self.read_reactions(note) if note.reaction_mark else []
         note.data.update(non_empty(reactions=reaction_counts(reactions)))
@@ -7464,12 +7552,14 @@ def project_path(project: str) -> str:
 
 
 def ci_of(pipelines: Runs, listed_at: str) -> CI:
+    """Returns the CI that these pipelines make up."""
     return CI(
         pipelines, listed_at=listed_at, note=joined(" ", *(run.note for run in pipelines))
     )
 
 
 def is_train(pipeline: Field) -> bool:
+    """Whether a pipeline runs on a merge train."""
     return bool(re.fullmatch(r"refs/merge-requests/\d+/train", pipeline.text("ref")))
 
 
@@ -7572,6 +7662,7 @@ dump = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def digest(*values: Json) -> str:
+    """Returns a short text that stands for some JSON values."""
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
 
 
@@ -7592,6 +7683,7 @@ def printable(words: str) -> str:
 
 
 def one_line(words: str, limit: int) -> str:
+    """Returns other people's words with nothing invisible and no line break, cut to a length."""
     return " ".join(re.sub(BLANKS, "", printable(words)).split())[:limit]
 
 
@@ -7732,6 +7824,7 @@ class Account:
         return digest(self.api, self.token)
 
     def raise_mistake(self) -> None:
+        """Raises the error about a bad setting, if there is one."""
         if self.mistake:
             raise invalid(f"{self.mistake} Mend that, and restart.")
 
@@ -7828,6 +7921,8 @@ TIME_UNITS = {"m": MINUTE, "h": HOUR, "d": DAY}
 
 
 class Argument(NamedTuple):
+    """How one argument is read, and how it is described to a model."""
+
     parse: Callable[[Json], Json]
     schema: Json
     help: str = ""
@@ -7892,6 +7987,7 @@ REF_NAME = like(  # By git's own rules, which also keep it from being a path to 
 
 
 def one_of(*names: str) -> Argument:
+    """Returns an argument that takes one of these names, with - or a space for _."""
     pattern = "|".join(names).replace("_", "[-_ ]")
     return like(
         f"({pattern})",
@@ -7993,6 +8089,7 @@ MISPLACED = {
 
 
 def as_selector(value: Json) -> Json:
+    """Returns a selector's keys, cleaned. A bare string will do for its url."""
     if isinstance(value, str):
         value = {"url": value}
     selector = parse_arguments({**SELECTOR, "provider": START["provider"]}, value, "selector")
@@ -8144,6 +8241,7 @@ If that command is not installed, run `python3 /path/to/dumbwaiter_mcp.py` in it
 
 
 def describe_tool(name: str) -> Json:
+    """Returns a tool's entry in tools/list."""
     tool = TOOLS[name]
     return {
         "name": name,
@@ -8175,6 +8273,7 @@ def places_of(url: str, settings: Settings) -> Iterator[tuple[str, str]]:
 
 
 def unconfigured(what: str, url: str) -> Failure:
+    """Returns the error for an address on a host that neither API variable names."""
     variables = " or ".join(host.api_variable for host in HOSTS.values())
     return invalid(
         f"{what} is on {quoted(urlsplit(url).hostname or '')}, which is not configured."
@@ -8208,6 +8307,7 @@ def revision_keys(revision: str) -> Object:
 
 
 def project_in(keys: Object) -> str:
+    """Returns the path that a selector's owner and repo make."""
     path = "/".join(keys.get(key, "").strip("/") for key in ("owner", "repo"))
     return re.sub(r"^/|/$|\.git$", "", path)
 
@@ -8229,6 +8329,7 @@ def with_url_parsed(keys: Object, settings: Settings) -> Object:
 
 
 def is_project(project: str, provider: str) -> bool:
+    """Whether a path can be a project's on a host, and is safe in an address."""
     fits = re.fullmatch(HOSTS[provider].project_pattern, project, re.ASCII)
     return bool(fits) and not {".", ".."} & set(project.split("/"))
 
@@ -8260,6 +8361,7 @@ def subject_asked(arguments: Object, previous: Subject, settings: Settings) -> S
 
 
 def conditions_asked(arguments: Json, subject: Subject, inherited: Strings) -> Strings:
+    """Returns the conditions that wait_start names, or else the inherited ones."""
     one = arguments.get("condition")
     several = arguments.get("any_of")
     if one and several and set(one) != set(several):
@@ -8325,10 +8427,115 @@ def inherited_subject(previous: Wait) -> Subject:
 
 
 def identity(subject: Subject) -> Subject:
+    """Returns something that is equal for one subject, however it is pinned or capitalised."""
     return subject._replace(sha="", project=subject.project.lower())
 
 
-# ==== 23. Command line: the same tools, from a shell ==============================================
+# ==== 23. Tasks: an await that does not block its client ==========================================
+# https://github.com/modelcontextprotocol/ext-tasks
+#
+# A client with this extension gets a task in place of an await's result, and asks about that until
+# it is completed. A task is only a view of its wait, so it survives a restart.
+#
+# The model hears nothing of a task that is working. So an error that will not pass completes the
+# task, as an alarm, while the wait stays pending. A completed task never reopens: the wait keeps its
+# alarms, and a task's id is the wait's id and the number of alarms before it.
+
+
+class Alarm(NamedTuple):
+    """An error that completed one of a wait's tasks."""
+
+    at: float
+    result: Object
+
+
+class Tasks:
+    """The handlers of tasks/get, tasks/update and tasks/cancel."""
+
+    def __init__(self, tools: Tools) -> None:
+        self.tools = tools
+
+    def view(self, wait: Wait, number: int, call: Call) -> Object:
+        """Returns one of a wait's tasks as it stands."""
+        answer = self.tools.answer(wait)
+        # A failed wait is a completed task.
+        status = {"pending": "working", "cancelled": "cancelled"}.get(
+            wait.outcome.status, "completed"
+        )
+        updated = wait.outcome.ended or wait.clock.at
+        if number < len(wait.alarms):  # An alarm has completed it.
+            updated = wait.alarms[number].at
+            answer = Answer(wait.alarms[number].result)
+            status = "completed"
+        task = {
+            "taskId": f"{wait.id}.{number}",
+            "status": status,
+            "statusMessage": answer.result["summary"],
+            "createdAt": format_time(wait.created),
+            "lastUpdatedAt": format_time(updated),
+            "ttlMs": int((wait.lifetime + KEEP_RESULTS) * 1000),
+            "pollIntervalMs": math.ceil(self.tools.settings.poll_min * 1000),
+        }
+        if status == "completed":
+            task["result"] = {"resultType": "complete", **tool_result(answer, call)}
+        return task
+
+    def find(self, call: Call) -> tuple[Wait, int]:
+        """Returns the wait and the number in a request's task id."""
+        if not call.wants_task:
+            data = {"requiredCapabilities": WITH_TASKS}
+            raise ProtocolError(MISSING_CAPABILITY, "Declare the Tasks extension.", data)
+        if found := re.fullmatch(r"(?a)(\w+)\.(\d{1,9})", str(call.params.get("taskId"))):
+            wait = self.tools.store.load(found[1])
+            if wait and int(found[2]) <= len(wait.alarms):
+                return wait, int(found[2])
+        raise ProtocolError(INVALID_PARAMS, "There is no such task.")
+
+    def get(self, call: Call) -> Json:
+        """Returns a task, after a poll if its wait is due for one."""
+        wait, number = self.find(call)
+        if number == len(wait.alarms):
+            wait = self.watch(wait, call)
+        return self.view(wait, number, call)
+
+    def update(self, call: Call) -> Json:
+        self.find(call)  # No task asks for input, so there is nothing to take.
+        return {}
+
+    def cancel(self, call: Call) -> Json:
+        """Cancels a task's wait, unless an alarm has completed that task."""
+        wait, number = self.find(call)
+        if number == len(wait.alarms):
+            self.tools.engine.cancel(wait.id)
+        return {}
+
+    def watch(self, wait: Wait, call: Call) -> Wait:
+        """Polls a task's wait if that is due, and raises an alarm over an error that has lasted."""
+        # A poll that is slow may end between two requests of a client that keeps asking.
+        self.tools.take_back_unread(
+            [wait.id], before=call.began - 2 * self.tools.settings.poll_min
+        )
+        self.tools.engine.refresh(wait.id, call, STATUS_SECS)
+        pace = self.tools.engine.paces[wait.id]
+        if wait.pending and pace.calls_for_alarm(wait, self.tools.settings.grace):
+            pace.alarmed = time.monotonic()
+            alarm = Alarm(time.time(), self.tools.answer(wait).result)
+            number = len(wait.alarms)
+            try:
+                self.tools.store.change(
+                    wait.id, lambda stored: with_alarm(stored, alarm, number)
+                )
+            except Failure:  # The alarm may be about the database itself.
+                return with_alarm(wait, alarm, number)
+        return self.tools.store.load(wait.id) or wait
+
+
+def with_alarm(wait: Wait, alarm: Alarm, number: int) -> Wait:
+    """Completes a wait's task of this number, unless another process has just done so."""
+    return wait._replace(alarms=[*wait.alarms, alarm]) if len(wait.alarms) == number else wait
+
+
+# ==== 24. Command line: the same tools, from a shell ==============================================
 # A command is turned into a tool call, and its result into lines and an exit status. The status is
 # what a script acts on, so it is 0 only when it is safe to go on: `wait && merge` must never merge
 # what did not pass.
@@ -8379,6 +8586,7 @@ def main(argv: Strings | None = None) -> int:
 
 
 def parse_command(argv: Strings) -> Any:
+    """Returns a command's options. Bad ones end the program, with exit status 2."""
     import argparse  # The server starts sooner without it.
 
     top = argparse.ArgumentParser(description="Wait on a pull request or on CI.", epilog=EPILOG)
@@ -8408,6 +8616,7 @@ def parse_command(argv: Strings) -> Any:
 
 
 def add_wait_arguments(add: Callable[..., object]) -> None:
+    """Adds the options of `wait`. Each filter's flag follows from its row."""
     add("wait_id", metavar="target", nargs="?", default="", help=TARGET_HELP)
     add(
         "conditions",
@@ -8556,6 +8765,7 @@ def tool_call(options: Any, tools: Tools) -> tuple[str, Json]:
 
 
 def exit_status(command: str, result: Json) -> int:
+    """Returns what a command exits with, given its result."""
     error = result.get("error")
     if error and "retry_after_secs" not in error:  # Only an error that will pass has that key.
         return 2
@@ -8583,6 +8793,7 @@ def has_gone_well(result: Json) -> bool:
 
 
 def print_answer(answer: Answer, as_json: bool) -> None:
+    """Prints a result on stdout, and any error on stderr."""
     result = answer.result
     lines = [json.dumps(result)] if as_json else list(answer_lines(answer))
     for line in lines:
@@ -8594,6 +8805,7 @@ def print_answer(answer: Answer, as_json: bool) -> None:
 
 
 def print_whole_text(tools: Tools, given: Object) -> int:
+    """Prints all of a log or an event as it arrives, and returns the exit status."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing to leave in order.
     arguments = tools.parsed("wait_read", given)
     for line in tools.whole_text(arguments, tools.settings.await_ttl):
@@ -8603,6 +8815,7 @@ def print_whole_text(tools: Tools, given: Object) -> int:
 
 
 def answer_lines(answer: Answer) -> Iterator[str]:
+    """Yields a result as a person reads it. It ends with the command that goes on."""
     result = answer.result
     for wait in result.get("waits", ()):
         yield f"{wait['wait_id']}  {wait['status']:<9}  {wait['summary']}"
@@ -8624,6 +8837,7 @@ def answer_lines(answer: Answer) -> Iterator[str]:
 
 
 def status_word(result: Json) -> str:
+    """Returns what a result begins with, which is "satisfied" only if all is well."""
     if "resumable" in result:
         return "still pending"
     if "age_secs" in result:
@@ -8632,6 +8846,7 @@ def status_word(result: Json) -> str:
 
 
 def detail_lines(result: Json) -> Iterator[str]:
+    """Yields the lines for a result's blockers, checks and events."""
     checks = result.get("checks", {})
     stall = result.get("merge_stall", {})
     if "blockers" in result:
@@ -8691,7 +8906,7 @@ def to_stderr(words: str) -> None:
     print(words, file=sys.stderr, flush=True)
 
 
-# ==== 24. Checkout: the subject that a git checkout implies =======================================
+# ==== 25. Checkout: the subject that a git checkout implies =======================================
 # In a checkout, git already knows the repository, the branch and the commit. Only the command line
 # asks it, since a server's folder may not be the agent's.
 #
@@ -8823,7 +9038,7 @@ class Checkout:
         return numbers[0] if numbers else 0
 
 
-# ==== 25. Stored format: tables and migrations ====================================================
+# ==== 26. Stored format: tables and migrations ====================================================
 # A wait is stored as the JSON of its own fields. Releases may share one file, and none can read a
 # field that it does not know. So to add, rename or remove a field is to make a new format, which
 # needs a migration from each released one.
@@ -8847,6 +9062,16 @@ RECORDS: Object = {
     "ledger": Ledger,
     "outcome": Outcome,
 }
+
+
+def create_private(path: Path) -> None:
+    """Makes the database's file. It holds private text, and by default lies in a git checkout."""
+    is_new_folder = not path.parent.exists()
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    if is_new_folder or path == Path(DEFAULT_DB).absolute():  # Any other is the user's own.
+        with path.with_name(".gitignore").open("a") as file:
+            file.write("*\n" if is_new_folder else f"\n/{path.name}*\n")
+    path.touch(0o600)
 
 
 def wait_columns(wait: Wait) -> tuple[str, float, str]:

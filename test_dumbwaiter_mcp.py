@@ -10461,7 +10461,7 @@ class WatchGoesOnTest(RuleStory):
         call = dw.Call()
         call.wants_task, number = True, len(self.tools.store.load(wait["wait_id"]).alarms)
         call.params = {"taskId": f"{wait['wait_id']}.{number}"}
-        return dw.Server(self.tools).get_task(call)["status"]
+        return dw.Tasks(self.tools).get(call)["status"]
 
     def test_a_task_that_has_read_its_host_keeps_working_while_connections_fail(self):
         wait = self.start("pr_merged")
