@@ -202,11 +202,10 @@ class Memory(NamedTuple):
     reported_head: str = ""
     revision: str = ""  # What the checks are for: the head, the base, and if it is a draft.
     revised_at: float = 0
-    timers: dict[str, float] = {}
+    timers: dict[str, float] = {}  # The wait's age when each was started.
     objections: dict[str, str] = {}  # The commit that each standing change request is about.
-    bots_asked: dict[
-        str, float
-    ] = {}  # When each was first seen to have been asked for a review.
+    # When each was first seen to have been asked for a review.
+    bots_asked: dict[str, float] = {}
     awaits_bot: bool = False
 
 
@@ -670,9 +669,8 @@ class Tools:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.store = Store(settings.db)
-        self.also_listed: list[
-            Store
-        ] = []  # At a shell, the other databases that are within reach.
+        # At a shell, the other databases that are within reach.
+        self.also_listed: list[Store] = []
         self.engine = Engine(settings, self.store)
         self.receipts = threading.Lock()  # Held from writing a result to storing its receipt.
 
@@ -733,9 +731,8 @@ class Tools:
     def ending(self, waits: dict[str, Wait], ids: Strings, call: Call) -> Answer | None:
         """Returns what ends an await, if anything does."""
         for wait in sorted(waits.values(), key=lambda wait: wait.outcome.ended or NEVER):
-            if not wait.pending or self.engine.paces[wait.id].needs_person(
-                since=call.stopwatch
-            ):
+            pace = self.engine.paces[wait.id]
+            if not wait.pending or pace.needs_person(since=call.stopwatch):
                 if call.wants_events:
                     for event in wait.outcome.events:
                         call.progress(f"{headline(event.data)}\n{json.dumps(event.data)}")
@@ -862,9 +859,9 @@ class Pace:
     due = 0.0
     interval = 0.0  # The backoff.
     slowed = 0.0  # How long the budget asked it to wait.
+    rested = 0.0  # Likewise, for just the requests that have a quota of their own.
     # While checks run: the API's addresses at which they will change. Every poll asks for those.
     live: frozenset[str] = frozenset()
-    rested = 0.0  # How long it asked a request that has a quota of its own to wait.
     failure: Failure | None = None
     # These are about the run of polls that have all failed in that way.
     failures = 0
@@ -921,9 +918,8 @@ class Pace:
         has_read_host = wait.clock.host_time > 0
         if self.failure and self.failure.is_offline and has_read_host:
             return False  # The model is likely out of reach too, and then nobody would await again.
-        return self.needs_person(since=self.alarmed) or (
-            self.has_lasted(grace) and not self.alarmed
-        )
+        is_new_outage = self.has_lasted(grace) and not self.alarmed
+        return is_new_outage or self.needs_person(since=self.alarmed)
 
 
 def kind_of(failure: Failure | None) -> ErrorKind | None:
@@ -965,9 +961,8 @@ class Engine:
             pace.interval = 0
         doubled = 2 * (least if verdict.live else pace.interval)
         pace.interval = min(max(least, doubled), self.settings.poll_max)
-        delay = max(least, pace.interval * random.uniform(0.75, 1)) - max(
-            0, pace.polled - as_of
-        )
+        spent = max(0, pace.polled - as_of)  # The clock may have been set back meanwhile.
+        delay = max(least, pace.interval * random.uniform(0.75, 1)) - spent
         # Longer for the budget, or if the host has said when to come back.
         delay = max(delay, pace.slowed, verdict.retry_after)
         if kind_of(verdict.failure) == "too_large":  # It is asked for ever less often.
@@ -1017,12 +1012,8 @@ class Engine:
         account = self.settings.accounts[wait.subject.provider]
         # With a bad setting the poll fails at once, and so names it.
         is_ours = wait.subject.api == account.api or account.mistake
-        if (
-            wait.pending
-            and is_ours
-            and pace.due_in() <= 0
-            and pace.polling.acquire(blocking=False)
-        ):
+        is_due = wait.pending and pace.due_in() <= 0
+        if is_ours and is_due and pace.polling.acquire(blocking=False):
             Worker(self.poll_and_back_off, wait, pace, call, in_background)
 
     def poll_and_back_off(
@@ -1660,9 +1651,8 @@ class Snapshot(NamedTuple):
     merging: Merging | None = None
     me: str | None = None  # Empty if the token is an app's, or there is none.
     failures: dict[Part, Failure] = {}
-    explanations: dict[
-        str, Explanation
-    ] = {}  # By a check's id. Only a final result gets these.
+    # By a check's id. Only a final result gets these.
+    explanations: dict[str, Explanation] = {}
     at: float = 0  # When the read ended, by our clock,
     host_time: float = 0  # and by the host's.
 
@@ -1864,9 +1854,8 @@ class Condition(NamedTuple):
     # Beside the head. Whatever needs the tip can also fail by HEAD_MISMATCH.
     parts: Sequence[Part]
     satisfied_by: Sequence[Kind]
-    failed_by: Sequence[
-        Kind
-    ] = ()  # Or the agent would sleep through what makes its wait hopeless.
+    # Or the agent would sleep through what makes its wait hopeless.
+    failed_by: Sequence[Kind] = ()
     subjects: Sequence[SubjectType] = ["pull request"]
     needs_all_parts: bool = True  # Else it is judged from whichever could be read.
 
@@ -5496,9 +5485,8 @@ class Budget:
         self.unpaid = 0  # Requests not yet added to the RATE debt.
         self.quota_secs = 0.0  # What is to be added to the QUOTA debt.
         self.resets_in = 0.0  # When the quota will be whole again.
-        self.rests: dict[
-            str, float
-        ] = {}  # By limit: the debt to a quota other than the main one.
+        # By limit: the debt to a quota other than the main one.
+        self.rests: dict[str, float] = {}
 
     def wait_for(self, debt: str) -> float:
         """Returns the seconds until a debt is paid."""
