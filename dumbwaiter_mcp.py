@@ -2196,11 +2196,14 @@ def outlasts_revision(key: str, head: str) -> bool:
 def standing_of(case: Case) -> Standing:
     """Runs the stages whose parts were read."""
     snapshot = case.snapshot
-    parts = parts_for(case.conditions) - snapshot.failures.keys()
-    if "me" in snapshot.failures:  # Whose words count is not known.
+    # Only green needs the tip: a failure or a conflict is worth a look even if the head has moved.
+    parts = parts_for(case.conditions) - (snapshot.failures.keys() - {"tip"})
+    if "me" in snapshot.failures and names_me(
+        case.wait.filters
+    ):  # Whose words count is not known.
         parts -= {"events", "reviews"}
     mismatch = head_mismatch(case) if "tip" in parts else None
-    if mismatch or "tip" not in parts:  # The head may be the wrong one, so it is not judged.
+    if mismatch:  # The head may be the wrong one, so it is not judged.
         parts -= {"tip", "checks", "runs", "merging"}
 
     ci = snapshot.checks
@@ -2223,6 +2226,8 @@ def standing_of(case: Case) -> Standing:
 def unjudged_parts(case: Case, judged: set[Part]) -> set[Part]:
     """Returns the parts in which this read cannot have shown any fact to be false."""
     unjudged = set(get_args(Part)) - judged
+    if "tip" in case.snapshot.failures:
+        unjudged |= {"tip", "checks"}
     if case.snapshot.failures:  # Whose turn it is depends on every part.
         unjudged.add("merging")
     if case.open_pull and case.open_pull.mergeability == "computing":
@@ -2350,7 +2355,10 @@ def continuing(previous: Wait, wait: Wait, afresh: bool) -> Wait:
     # A result that nobody read has told nobody anything.
     told = Outcome() if previous.receipt is None else previous.outcome
     memory = previous.memory
-    reported = {*memory.reported, *told.facts}
+    reported = set(memory.reported)
+    if told.events:  # A result with events is not ready, so an earlier ready is news again.
+        reported.discard(f"turn:{told.details.get('head_sha')}")
+    reported.update(told.facts)
     # An answer to another question is no reason to stay asleep. But a failure is told only once.
     if afresh or question(wait) != question(previous):
         reported = {key for key in reported if kind_in(key) is Kind.RED}
@@ -3179,7 +3187,7 @@ def lacks_workflows(ci: CI, count: Count) -> bool:
 
 
 def green_or_no_verdict(case: Case, ci: CI, count: Count, settles_in: float) -> Fact | None:
-    """With nothing running and nothing failed, returns which it is. None if hidden checks run."""
+    """With nothing running and nothing failed, returns which it is, or None if that cannot be seen."""
     wanted = count.wanted
     passed = telling_passes(count)
     # If all that was asked for by name has run, a conflict has held nothing back.
@@ -3202,6 +3210,8 @@ def green_or_no_verdict(case: Case, ci: CI, count: Count, settles_in: float) -> 
             case, Kind.NO_CHECKS, f"nothing has tested {case.commit}", None, activity
         )
 
+    if "tip" in case.snapshot.failures:  # A push may be landing.
+        return None
     if mergeability == "computing":  # A conflict may yet prove why the real CI is missing.
         settles_in = max(settles_in, case.timers.left("conflict", case.settings.grace))
     says = f"the checks are green on {case.commit} ({tally(count.judged)} passed)"
@@ -3527,13 +3537,13 @@ def was_edited(wait: Wait, event: Event) -> bool:
     return not_before(event.edited_at, since_of(wait) or wait.memory.host_began)
 
 
-# Fenced code, inline code, and a comment that is never closed. All of those show.
-SHOWN_AS_TYPED = r"```.*?(?:```|\Z)|~~~.*?(?:~~~|\Z)|`[^`\n]*`|<!--(?!.*?-->).*"
+CODE = r"(```+|~~~+).*?(?:\2|\Z)|`[^`\n]*`"  # Fenced, or inline.
+HIDDEN = r"<!--(?:(?!<!--).)*?-->"  # One that is never closed hides nothing.
 
 
 def shown_text(body: str) -> str:
     """Returns a text without its hidden HTML comments, in which bots keep their state."""
-    return re.sub(f"(?s)({SHOWN_AS_TYPED})|<!--.*?-->", r"\1", body)
+    return re.sub(f"(?s)({CODE})|{HIDDEN}", r"\1", body)
 
 
 def as_queued(case: Case, event: Event, **more: Json) -> QueuedEvent:
@@ -3767,9 +3777,9 @@ def review_fact(
     return fact, []
 
 
-def is_asked_again(case: Case, stance: Stance) -> bool:
+def is_asked_again(case: Case, stance: Stance, silent: Sequence[str] = ()) -> bool:
     """Whether a review's author has been asked for another. A nameless one may be anybody's."""
-    asked = logins(stances(case, "requested"))
+    asked = set(logins(stances(case, "requested"))).difference(silent)
     return stance.author in asked if stance.author else bool(asked)
 
 
@@ -3824,7 +3834,7 @@ def bots_state(case: Case) -> BotsState:
     bots = [stance.author for stance in stances(case, "requested") if stance.bot]
     if snapshot.merging and snapshot.merging.unnamed_requests > len(running):
         bots.append(UNNAMED_BOT)
-    asked = {bot: case.wait.memory.bots_asked.get(bot, snapshot.host_time) for bot in bots}
+    asked = {bot: asked_since(case, bot) for bot in bots}
 
     at_work: Strings = []
     silent: Strings = []
@@ -3837,9 +3847,18 @@ def bots_state(case: Case) -> BotsState:
     return BotsState(unique(at_work), unique(silent), asked)
 
 
+def asked_since(case: Case, bot: str) -> float:
+    """Returns when a request was first seen. One that stands after a review is a new request."""
+    now = case.snapshot.host_time
+    since = case.wait.memory.bots_asked.get(bot, now)
+    return now if has_reviewed(case, Sign(bot, since)) else since
+
+
 def said_by(case: Case, bot: str) -> Events:
-    """Returns a bot's comments and reviews."""
+    """Returns a bot's comments and reviews. One that has no name may be any."""
     events = case.snapshot.events or ()
+    if bot == UNNAMED_BOT:
+        return [each for each in events if each.data["bot"]]
     return [each for each in events if plain_login(each.data["author"]) == plain_login(bot)]
 
 
@@ -3874,8 +3893,9 @@ def standing_eyes(case: Case) -> Iterator[Sign]:
         if last.data.get("content") != "eyes" or has_reviewed(case, sign):
             continue
         # A comment that is still changing only shows its progress.
+        said = said_by(case, bot)
         changes = [
-            each.touched_at for each in said_by(case, bot) if each.touched_at >= sign.since
+            each.touched_at for each in said if max(each.at, each.edited_at) >= sign.since
         ]
         if not changes or case.timers.left_after(max(changes), case.settings.grace) > 0:
             yield sign
@@ -3942,14 +3962,18 @@ def gates_of(
         gate(Kind.DRAFT, pull.draft),
         gate(Kind.CONFLICT, pull.mergeability == "conflict"),
         *checks_gates(checks, mismatch),
-        objection_gate(case, reviews, host_agrees),
+        objection_gate(case, reviews, bots, host_agrees),
         gate(Kind.THREADS, threads_in_the_way(case, host_agrees), is_read=is_read),
         review_gate(case, bots, host_agrees),
         stack_gate(case),
         base_gate(pull, merging, checks),
         gate(Kind.EJECTED, merging and merging.ejection, is_read=is_read),
         gate(Kind.OTHER, not host_agrees),
-        gate(Kind.COMMENTS, has_events, is_read=talk is not None),
+        gate(
+            Kind.COMMENTS,
+            has_events,
+            is_read=talk is not None and "me" not in case.snapshot.failures,
+        ),
     ]
 
 
@@ -3987,12 +4011,15 @@ def would_merge(case: Case, pull: PullRequest, checks: ChecksState | None) -> bo
     return bool(cancelled) and checks.has_ripe(Kind.GREEN)
 
 
-def objection_gate(case: Case, reviews: ReviewsState | None, host_agrees: bool) -> Gate:
+def objection_gate(
+    case: Case, reviews: ReviewsState | None, bots: BotsState | None, host_agrees: bool
+) -> Gate:
     """Returns the gate of change requests. One is its reviewer's move once they are asked again."""
     if not reviews:
         return Gate(Kind.CHANGES_REQUESTED, "unknown")
     objections = reviews.objections if host_agrees else stances(case, "changes_requested")
-    unasked = [stance for stance in objections if not is_asked_again(case, stance)]
+    silent = bots.silent if bots else []
+    unasked = [stance for stance in objections if not is_asked_again(case, stance, silent)]
     if not unasked:
         return gate(Kind.CHANGES_REQUESTED, objections, "another's")
     if any(reviews.objected_to[stance.id] == case.snapshot.head for stance in unasked):
@@ -4169,9 +4196,10 @@ def stall_cause(pull: PullRequest, merging: Merging, gates: Gates) -> Kind | Non
 def is_anothers_move(case: Case, gates: Gates) -> bool:
     """Whether the author can only wait, as CI or a reviewer has yet to answer."""
     theirs = {each.kind for each in gates if each.state == "another's"}
-    # Nobody reviews a draft, and nobody else will update a branch that has been approved.
-    is_outrun = is_closed(gates, Kind.BEHIND) and heard(case, "approved")
-    if is_closed(gates, Kind.DRAFT) or is_outrun:
+    # Nobody reviews a draft or unasked, and nobody else will update a branch that is approved.
+    in_the_way = set(closed(gates))
+    is_outrun = in_the_way & {Kind.BEHIND, Kind.RETARGETED} and heard(case, "approved")
+    if in_the_way & {Kind.DRAFT, Kind.ASK_AGAIN} or is_outrun:
         theirs -= {Kind.REVIEW, Kind.CHANGES_REQUESTED}
     return bool(theirs)
 
@@ -6001,10 +6029,13 @@ class Provider(ABC):
             (each for each in events if each.may_have_eyes), key=lambda each: each.touched_at
         )
         reactions = self.read_reactions(None, Ask(freshness))
-        for comment in callers[-3:]:
-            reactions += self.read_reactions(
-                comment, Ask(freshness, variant=comment.reaction_mark)
+        for comment in callers[-20:]:
+            # Its mark changes with its reactions, but their list can lag. So the last is kept fresh.
+            ask = Ask(
+                freshness if comment is callers[-1] else TO_DECIDE,
+                variant=comment.reaction_mark,
             )
+            reactions += self.read_reactions(comment, ask)
         return reactions
 
     def read_pinned_tip(self, head: Head) -> str | None:
@@ -7495,7 +7526,7 @@ class GitLab(Provider):
         event = event._replace(
             body=row.text("body", limit=MAX_REPLY_BYTES),
             touched_at=updated,
-            may_have_eyes=updated != event.at,
+            may_have_eyes=updated != event.at and self.account.host_time() - updated < HOUR,
             reaction_mark=row.text("updated_at") if updated != event.at else "",
         )
         is_known = self.needs.is_known(event)

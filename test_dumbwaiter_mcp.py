@@ -6521,9 +6521,14 @@ class ReadyOnAnyHost:
         self.assertEqual(self.bodies(self.wakes(self.start("needs_attention", after=wait))), ["Two findings"])
 
     def test_a_comment_sign_in_code_or_never_closed_hides_nothing(self):
-        for body in "```html\n<!-- open\n```\nIt is unsafe", "~~~\n<!-- a\n~~~\nIt is unsafe -->", "A <!-- and unsafe":
+        for body in (
+            "```html\n<!-- open\n```\nIt is unsafe",
+            "~~~\n<!-- a\n~~~\nIt is unsafe -->",
+            "A <!-- and unsafe",
+            "````\n```\n<!-- shown -->\n```\n````",
+        ):
             with self.scene(body) as pull:
-                pull.comment(f"<!-- state -->{body}", CODEX)
+                pull.comment(f"<!-- state -->{body}\n<!-- state -->", CODEX)
                 self.all_clear()
                 self.assertEqual(self.bodies(self.wakes(self.attend())), [body])
 
@@ -6589,6 +6594,52 @@ class ReadyOnAnyHost:
                 wait = self.stays(self.go_on(self.stays(self.attend(), 1200)), 560)
                 name = self.on_host("a review app", CODEX) if sign == "request" else CODEX
                 self.expect(self.is_ready(wait), "satisfied", says=f"{name} never answered")
+
+    def test_a_bot_that_is_asked_again_after_its_review_gets_its_time_again(self):
+        self.all_clear()
+        self.pull.requested_apps = [CODEX]
+        wait = self.stays(self.attend(), 60)
+        self.pull.inline("Nit", CODEX).resolved = True
+        self.later(HOUR)
+        self.pull.requested_apps = [CODEX]
+        self.rests(self.go_on(self.wakes(wait, ["review"])), ["review"])
+
+    def test_other_reactions_and_edits_do_not_hide_a_bots_eyes(self):
+        old = self.pull.comment("Last round's findings", CODEX)
+        comments = [self.pull.comment(f"Note {number}") for number in range(5)]
+        self.all_clear()
+        self.pull.react(comments[0], "eyes", CODEX)
+        self.later()
+        for comment in [old, *comments[1:]]:
+            self.pull.react(comment, "eyes", "carol")
+        self.rests(self.go_on(self.wakes(self.attend(), ["review"])), ["review"])
+
+    def test_ready_comes_again_after_a_comment_that_came_while_the_host_was_unsure(self):
+        self.all_clear()
+        wait = self.go_on(self.is_ready(self.attend()))
+        self.pull.merge_state = "unknown"
+        self.pull.comment("One more thing")
+        result = self.expect(self.poll(wait), "satisfied")
+        self.pull.merge_state = AS_IT_STANDS
+        self.is_ready(self.go_on(result))
+
+    def test_another_awaited_reviewer_does_not_keep_the_author_from_asking_again(self):
+        self.arrange(asked=["bob", "dave"])
+        self.pull.review("CHANGES_REQUESTED")
+        told = self.wakes(self.attend())
+        self.pull.push()
+        self.pull.job("test", "success")
+        self.assertIn("review again", self.wakes(self.go_on(told))["next"])
+
+    def test_without_the_tip_or_the_tokens_user_a_failure_and_a_comment_still_come(self):
+        self.arrange("failure")
+        self.pull.comment("Rename it")
+        self.fake.fail("git/ref|repository/branches/|/user$", reply(502))
+        result = self.expect(self.attend(), "satisfied")
+        self.assertEqual(self.bodies(result), ["Rename it"])
+        if self.provider == "gitlab":  # There a failure must first stand.
+            result = self.seen_through(self.go_on(result))
+        self.assertEqual(self.failed(result), ["test"])
 
     def test_a_pending_summary_names_whom_it_waits_for(self):
         self.arrange(asked=["bob", "dave"])
@@ -6721,9 +6772,11 @@ class ReadyOnAnyHost:
                 self.all_clear()
                 self.fake.fail(part, reply(502))
                 result = self.expect(self.seen_through(self.attend()), "pending")
-                self.assertEqual((result["blockers"], result["error"]["kind"]), (["other"], "unavailable"))
+                is_tip = part in ("git/ref", "/branches/")  # Without it, the checks are not known to be green.
+                self.assertEqual(result["blockers"], ["checks_pending" if is_tip else "other"])
+                self.assertEqual(result["error"]["kind"], "unavailable")
                 pull.draft = True
-                if part not in ("git/ref", "/branches/"):  # Without the tip, nothing about the head is judged.
+                if not is_tip:
                     self.wakes(result, ["draft"])
 
     def test_running_checks_cost_at_most_62_requests_a_minute(self):
