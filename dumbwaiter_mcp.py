@@ -1448,7 +1448,7 @@ class Check(NamedTuple):
     summary: str = ""  # What it says of itself.
     obstacle: str = ""  # Why it is blocked, as words that follow its name.
     workflow: str = ""  # The name of a job's run.
-    child: str = ""  # The child pipeline that it is in. Namesakes in two are different jobs.
+    child: str = ""  # In a child pipeline: the trigger jobs above it, as in "tests / ".
     step: str = ""
     attempt: int = 1  # Where the host says.
     app: int = 0  # Who reported it, where the host says.
@@ -1466,6 +1466,11 @@ class Check(NamedTuple):
     annotations_path: str = ""  # and its annotations.
     rerun: str = ""  # The command that runs it again.
     rerun_is_later: bool = False  # There will be one once its run has ended.
+
+    @property
+    def path(self) -> str:
+        """Its name within its run. Namesakes in two child pipelines are different jobs."""
+        return self.child + self.name
 
 
 Checks = List[Check]
@@ -1527,7 +1532,7 @@ class CI(NamedTuple):
     base_runs: Runs = []
     hidden: Hidden | None = None
     lacks_apps: bool = False  # The token may not list the checks of other apps.
-    runs_may_be_late: bool = False  # On this host, a run can appear after all else has ended.
+    runs_may_be_late: bool = False  # On this host, a run or a job can appear after the rest.
     listed_at: str = ""  # The API's address at which a new check would show.
     note: str = ""
 
@@ -2546,14 +2551,12 @@ def is_waiting_for_us(run: Run) -> bool:
 
 def with_twins_marked(runs: Runs) -> Runs:
     """Marks our own job in the other runs of its workflow too, or each would wait for the other."""
-    own = {
-        (run.workflow_id, job.child, job.name) for run in runs for job in run.jobs if job.is_own
-    }
+    own = {(run.workflow_id, job.path) for run in runs for job in run.jobs if job.is_own}
     if not own:
         return runs
 
     def marked(job: Check, run: Run) -> Check:
-        return job._replace(is_own=(run.workflow_id, job.child, job.name) in own)
+        return job._replace(is_own=(run.workflow_id, job.path) in own)
 
     # In our own run, a namesake is another job.
     return [
@@ -2650,9 +2653,9 @@ class Heir:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.is_going = is_going(run) or is_waiting_for_us(run)
-        self.by_name = group_by(run.jobs, lambda job: job.name)
-        self.by_matrix = group_by(run.jobs, lambda job: matrix_name(job.name))
-        self.skipped = set(names(having(run.jobs, "skipped")))
+        self.by_path = group_by(run.jobs, lambda job: job.path)
+        self.by_matrix = group_by(run.jobs, lambda job: matrix_name(job.path))
+        self.skipped = {job.path for job in having(run.jobs, "skipped")}
         self.patterns = [
             re.sub(r"\$\{\{.*?\}\}", "*", name) for name in self.skipped if "${{" in name
         ]
@@ -2669,12 +2672,12 @@ class Heir:
 
     def has_skipped(self, job: Check) -> bool:
         """Whether it skipped a job. What is skipped is never expanded, so one name stands for many."""
-        if namesakes := self.by_name.get(job.name) or self.by_matrix.get(matrix_name(job.name)):
-            return all(each.state == "skipped" for each in namesakes)
-        return any(
-            stem in self.skipped or any(matches(pattern, stem) for pattern in self.patterns)
-            for stem in stems(job.name)
-        )
+        if job.path in self.by_path:
+            return all(each.state == "skipped" for each in self.by_path[job.path])
+        for stem in stems(job.path):
+            if stem in self.skipped or any(matches(pattern, stem) for pattern in self.patterns):
+                return True
+        return {leg.state for leg in self.by_matrix[matrix_name(job.path)]} == {"skipped"}
 
 
 def without_yielded(run: Run, kin: list[Heir]) -> Run:
@@ -2699,7 +2702,7 @@ def yields(job: Check, run: Run, heirs: list[Heir], cancelled_at: float) -> bool
     if job.state == "cancelled":
         heirs = [heir for heir in heirs if heir.follows(run, job.ended)]
     elif job.state == "failed" and job.began >= cancelled_at:
-        heirs = [heir for heir in heirs if job.name in heir.by_name or heir.is_going]
+        heirs = [heir for heir in heirs if job.path in heir.by_path or heir.is_going]
     else:
         return False
     return not all(heir.has_skipped(job) for heir in heirs)
@@ -2722,25 +2725,25 @@ class LaterRuns:
 
     def __init__(self) -> None:
         self.wholes: Checks = []
-        self.jobs: defaultdict[tuple[str, str], Checks] = defaultdict(
-            list
-        )  # By child and name.
-        self.listed: set[tuple[str, str]] = set()  # The same keys, and those of their stems.
+        self.jobs: defaultdict[str, Checks] = defaultdict(list)  # By path.
+        self.listed: set[str] = set()  # Their paths' stems.
         self.is_going = False
 
     def add(self, whole: Check, run: Run) -> None:
         self.wholes.append(whole)
         for job in run.jobs:
-            self.jobs[job.child, job.name].append(job)
-            self.listed.update((job.child, stem) for stem in stems(job.name))
+            self.jobs[job.path].append(job)
+            if job.child:  # It stands in place of its trigger job.
+                self.jobs[job.child.partition(" / ")[0]].append(job)
+            self.listed.update(stems(job.path))
         self.is_going = self.is_going or is_going(run)
 
     def leave_of(self, run: Run) -> Iterator[Check]:
         """Yields those of an earlier run's checks that they have not replaced."""
         for check in checks_of(run):
-            key = check.child, check.name
-            again = self.wholes if check.id == run.check.id else self.jobs[key]
-            if is_replaced(check, again) or (check.state == "skipped" and key in self.listed):
+            again = self.wholes if check.id == run.check.id else self.jobs[check.path]
+            is_listed_again = check.state == "skipped" and check.path in self.listed
+            if is_listed_again or is_replaced(check, again):
                 continue
             # A run that is going may yet replace it.
             is_in_doubt = self.is_going and check.state not in ("passed", "skipped")
@@ -2813,6 +2816,13 @@ class Wanted:
         )
         return is_required or not self.required_only
 
+    def may_include(self, skipped: Check) -> bool:
+        """Whether a skipped job is to be judged, or may have expanded into one that a wildcard fits."""
+        name = skipped.name.partition("${{")[0].casefold()
+        starts = [each.partition("*")[0].casefold() for each in self.named if "*" in each]
+        may_fit = any(name.startswith(start) or start.startswith(name) for start in starts)
+        return self.includes(skipped) or (may_fit and not is_named(skipped, self.ignored))
+
     def among(self, checks: Iterable[Check]) -> Checks:
         return list(filter(self.includes, checks))
 
@@ -2858,7 +2868,7 @@ def count_of(ci: CI, snapshot: Snapshot, subject: Subject, filters: Object) -> C
     foreign = latest_word(foreign_runs)
     visible = ours + [check for check in foreign if is_named(check, wanted.named)]
     left_out = [check for check in foreign if not is_named(check, wanted.named)]
-    owed = [*never_ran(runs, ours, wanted), *to_come(runs, ours, ci.base_runs, wanted)]
+    owed = [*never_ran(runs, ours, wanted), *to_come(runs, ours, ci, wanted)]
     if wanted.named:
         owed += never_ran(foreign_runs, foreign, wanted)
     owed_ids = {check.id for check in owed}
@@ -2877,33 +2887,29 @@ def never_ran(runs: Runs, standing: Checks, wanted: Wanted) -> Iterator[Check]:
     """Yields, as blocked, the wanted jobs that were skipped after a failure that a filter excuses."""
     # By name, since a failure that was replaced by another has not been mended.
     unmended = having(standing, "failed", "cancelled", "running")
-    excused = {full_name(check) for check in unmended if not wanted.includes(check)}
+    excused = {(check.workflow, check.path) for check in unmended if not wanted.includes(check)}
     for run in runs:
         broken = having([run.check, *run.jobs], "failed", "cancelled")
-        causes = [check for check in broken if full_name(check) in excused]
+        causes = [check for check in broken if (check.workflow, check.path) in excused]
         if causes:
             cause = min(causes, key=lambda check: check.ended)
             obstacle = f"was skipped after {quoted(cause.name)} ended as {cause.conclusion}"
-            for job in wanted.among(skipped_after(cause, run, runs)):
+            for job in filter(wanted.may_include, skipped_after(cause, run, runs)):
                 yield job._replace(state="blocked", obstacle=obstacle)
-
-
-def full_name(check: Check) -> tuple[str, str, str]:
-    return check.workflow, check.child, check.name
 
 
 def skipped_after(cause: Check, run: Run, runs: Runs) -> Iterator[Check]:
     """Yields the jobs that a run skipped once a check had ended, and that no later run has done."""
     later = jobs_of(each for each in runs if lane(each) == lane(run) and each.order > run.order)
-    ran_later = {(job.child, job.name) for job in later if job.state != "skipped"}
+    ran_later = {stem for job in later if job.state != "skipped" for stem in stems(job.path)}
     for job in having(run.jobs, "skipped"):
         was_left_out = job.conclusion in ("skipped", "") and not job.is_optional
         is_after = cause.is_run or max(job.began, job.ended) >= cause.ended
-        if was_left_out and is_after and (job.child, job.name) not in ran_later:
+        if was_left_out and is_after and job.path not in ran_later:
             yield job
 
 
-def to_come(runs: Runs, standing: Checks, base_runs: Runs, wanted: Wanted) -> Iterator[Check]:
+def to_come(runs: Runs, standing: Checks, ci: CI, wanted: Wanted) -> Iterator[Check]:
     """Yields the runs that have not queued a wanted job: running if they may yet, else blocked.
 
     A job is only listed once those that it needs have ended. So a run is taken to have the jobs of
@@ -2911,27 +2917,29 @@ def to_come(runs: Runs, standing: Checks, base_runs: Runs, wanted: Wanted) -> It
     """
     standing_ids = {check.id for check in standing}
     by_workflow = group_by(runs, lambda run: run.workflow_id)
-    on_base = group_by(base_runs, lambda run: run.workflow_id)
+    on_base = group_by(ci.base_runs, lambda run: run.workflow_id)
     for run in runs:
         whole = run.check._replace(role=run.role)
         kin = by_workflow[run.workflow_id]
         is_judged = whole.id in standing_ids and wanted.includes(whole)
         if is_judged or wanted.among(having(run.jobs, *UNFINISHED)):
             continue  # It is waited for as it is.
+        # In our own run, the base's later jobs may be waiting for ours.
+        with_base = kin if is_waiting_for_us(run) else kin + on_base[run.workflow_id]
         if is_going(run):
-            if not is_waiting_for_us(run):  # Or the base's later jobs may be waiting for ours.
-                kin = kin + on_base[run.workflow_id]
-            if wanted.has_wildcard or lacks_a_job(run, kin, wanted):
+            if wanted.has_wildcard or lacks_a_job(run, with_base, wanted):
                 yield whole._replace(state="running")
-        elif is_stuck(run, standing_ids) and withholds_a_name(run, kin, wanted):
-            yield whole._replace(state="blocked")
+        elif is_stuck(run, standing_ids) and not is_named(whole, wanted.ignored):
+            # A host that lists jobs late does not list those behind a held one.
+            is_hiding = ci.runs_may_be_late and lacks_a_job(run, with_base, wanted)
+            if is_hiding or withholds_a_name(run, kin, wanted):
+                yield whole._replace(state="blocked")
 
 
 def withholds_a_name(run: Run, kin: Runs, wanted: Wanted) -> bool:
     """Whether a run that cannot go on may have a job that is asked for by name."""
-    if not wanted.is_by_name or is_named(run.check, wanted.ignored):
-        return False
-    return (wanted.has_wildcard and not run.jobs) or lacks_a_job(run, kin, wanted)
+    may_have_a_match = wanted.has_wildcard and not run.jobs
+    return may_have_a_match or (wanted.is_by_name and lacks_a_job(run, kin, wanted))
 
 
 def is_stuck(run: Run, standing_ids: set[str]) -> bool:
@@ -2959,6 +2967,7 @@ def telling_passes(count: Count) -> Checks:
         passed = [check for check in passed if check.role != "side"]
     # Where the real CI was skipped whole, as for a draft, a labeller's pass says nothing.
     real = [run for run in count.runs if run.trigger in ("push", "pull request")]
+    real = [run for run in real if {job.is_own for job in run.jobs} != {True}]
     was_skipped = real and all(map(was_skipped_whole, real))
     if not was_skipped or (wanted.named and not wanted.has_wildcard):
         return passed
@@ -3154,7 +3163,7 @@ def time_for_gap(case: Case, count: Count) -> float:
     """
     ends = []
     for run in count.runs:
-        ignored = (is_named(job, count.wanted.ignored) for job in having(run.jobs, "running"))
+        ignored = (is_named(job, count.wanted.ignored) for job in having(run.jobs, *UNFINISHED))
         if is_waiting_for_us(run) or any(ignored):
             ends += [job.ended for job in run.jobs if job.ended < NEVER]
     return case.timers.left_after(max(ends), case.settings.settle / 3) if ends else 0
@@ -5231,6 +5240,7 @@ EACH_POLL = Freshness(0, ["usual"])  # But while checks run, only if it shows th
 SLOWLY = Freshness(1, ["usual"])
 SELDOM = Freshness(10, ["usual", "first"])
 TO_DECIDE = Freshness(NEVER, ["usual"])  # Only as a wait starts, and before it ends.
+HINT = Freshness(10, ["usual", "first", "second"])  # Not worth confirming.
 ONCE = Freshness(NEVER, ["usual", "first", "second"])
 
 # The debts.
@@ -5466,7 +5476,7 @@ class Cache:
             return True
         # Under load the period grows, to leave room for the lists that show running checks.
         stretch = 1 + int(pace.slowed)
-        if freshness is not SELDOM:
+        if freshness.intervals <= 1:
             stretch = min(stretch, 4)
         period = max(1, freshness.intervals) * self.settings.poll_max * stretch
         # Each address has its own phase in the period, or they would all fall due together.
@@ -5948,7 +5958,9 @@ class Provider(ABC):
         endpoint = f"{self.subject.project} {ask.endpoint or path}"
         if not self.is_side_read:
             return ask._replace(endpoint=endpoint)
-        freshness = ONCE if ask.freshness is ONCE else SELDOM
+        freshness = HINT if self.needs.is_brief else SELDOM
+        if ask.freshness is ONCE:
+            freshness = ONCE
         return ask._replace(freshness=freshness, scope="side", endpoint=f"side {endpoint}")
 
     # -- The snapshot
@@ -6057,11 +6069,15 @@ class Provider(ABC):
             return self.read_checks(head)
         reading_base = Worker(self.count_elsewhere, head.pull.base)
         ci = self.read_checks(head)
-        has_failed = having(wholes(ci.runs) + jobs_of(ci.runs) + ci.others, "failed")
+        checks = wholes(ci.runs) + jobs_of(ci.runs) + ci.others
+        may_be_red = having(checks, "failed", "cancelled")
         try:
-            base = reading_base.result(time.monotonic() + BASE_SECS if has_failed else None)
-        except TimeoutError:  # A hint must not delay red.
-            return ci
+            base = reading_base.result(time.monotonic() + BASE_SECS if may_be_red else None)
+        except TimeoutError:
+            # A hint must not delay red. But green needs it, to know what a run has yet to queue.
+            if ci.hidden or not any(map(is_going, ci.runs)):
+                return ci
+            return ci._replace(hidden=Hidden(True, "the base's checks cannot be read in time"))
         return ci._replace(on_base=base.ours, base_runs=base.runs) if base else ci
 
     def count_elsewhere(self, ref: str = "", sha: str = "") -> Count | None:
@@ -7365,11 +7381,11 @@ class GitLab(Provider):
         checks = checks_of(as_it_will_end(run, self.account.host_time()))
         if trigger.flag("allow_failure"):
             checks = list(map(as_optional, checks))
-        if (
-            run.check.state == "blocked" and job.state == "running"
-        ):  # It waits, optional or not.
+        # A trigger job that waits for its child is held with it, optional or not.
+        if run.check.state == "blocked" and job.state == "running":
             checks += blocked([job], "follows a manual job")
-        return [check._replace(child=f"{job.name}/{check.child}") for check in checks], run.note
+        checks = [check._replace(child=f"{job.name} / {check.child}") for check in checks]
+        return checks, run.note
 
     def job(self, row: Field, pipeline: Field) -> Check:
         """Returns a job of any kind, or a status, as its pipeline lets it count."""

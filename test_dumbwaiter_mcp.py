@@ -5074,6 +5074,13 @@ class NotRunOnAnyHost:
         )
         self.assertLess(len(requests), 45)
 
+    def test_green_is_not_judged_without_a_slow_base_while_a_run_is_going(self):
+        self.patch(mock.patch.object(dw, "BASE_SECS", 0.05))
+        self.fake.fail("commits/main", self.fake.hang)
+        self.jobs(self.pull.run("Nightly", "schedule"), soak="failure")
+        self.jobs(audit=RUNNING, lint="success")
+        self.ends("pending", ignore_checks=["audit"])
+
     def test_a_base_that_hangs_does_not_delay_red(self):
         self.patch(mock.patch.object(dw, "BASE_SECS", 0.05))
         self.fake.fail("commits/main", self.fake.hang)
@@ -5118,18 +5125,44 @@ class GitHubNotRunTest(NotRunOnAnyHost, RuleStory):
             ("test (linux) / unit / fast", "test"),
             ("linux tests", "${{ matrix.os }} tests"),
             ("on linux / unit", "on ${{ matrix.os }}"),
+            ("ci (linux) / test / unit", "ci (linux) / test"),
         ]:
             with self.scene(cancelled):
                 self.jobs(**{cancelled: "cancelled"})
                 self.later()
-                self.jobs(lint="success", **{skipped: "skipped"})
+                self.jobs(**{"ci (linux) / lint": "success", skipped: "skipped"})
                 self.assertEqual(self.failed(self.ends("red")), [cancelled])
+
+    def test_a_wildcard_is_blocked_by_a_skipped_job_that_may_have_expanded_into_a_match(self):
+        for pattern, skipped, answer in (
+            ("* / test", "ci", "checks_blocked"),
+            ("docs*", "ci", "green"),
+            ("docs*", "${{ x }}", "checks_blocked"),
+        ):
+            with self.scene(pattern, skipped):
+                self.jobs(**{"docs / test": "success", "build": "failure", skipped: "skipped"})
+                self.ends(answer, checks=[pattern])
+
+    def test_a_skipped_matrix_that_has_since_run_is_not_blocked(self):
+        self.jobs(audit="failure", build="failure", test="skipped")
+        self.later()
+        self.jobs(**{"audit": "failure", "build": "success", "test (linux)": "success"})
+        self.ends("green", ignore_checks=["audit"])
+
+    def test_an_ignored_job_that_is_held_does_not_hide_the_jobs_behind_it(self):
+        self.on_base("build", "preview", "e2e")
+        self.pull.hold("preview", run=self.jobs(build="success").run)
+        self.ends("checks_blocked", ignore_checks=["preview"])
+        self.ends("green", ignore_checks=["preview", "e2e"])
 
     def test_a_labeller_cannot_make_green_where_the_real_ci_was_skipped(self):
         self.jobs(test="skipped")
         self.jobs(self.pull.run("Labels", "pull_request_target"), label="success")
         self.ends("no_checks")
         self.ends("green", checks=["label"])
+        gate = self.pull.job("gate", run=self.pull.run("Gate"), runner="ours")
+        self.restart(GITHUB_RUN_ID=gate.run.id, RUNNER_NAME="ours")
+        self.ends("no_checks")
 
     def test_neither_of_two_pull_requests_runs_replaces_the_others(self):
         for fork, ref in (None, None), ("alice/widgets", None), (None, "fix/gear#142"):
@@ -5190,6 +5223,18 @@ class GitLabNotRunTest(NotRunOnAnyHost, RuleStory):
         self.ends("checks_blocked", ignore_checks=["audit"])
         ci.test.optional = True
         self.ends("green", ignore_checks=["audit"])
+
+    def test_a_childs_cancelled_job_does_not_yield_to_a_pipeline_that_skipped_its_trigger(self):
+        self.pull.job("unit", "cancelled", self.pull.trigger("tests", self.pull.run(), waits=True))
+        self.later()
+        self.pull.job("tests", "skipped", self.jobs(build="success").run, kind="bridge")
+        self.ends("red")
+
+    def test_a_failed_trigger_job_is_replaced_by_a_later_pipelines_child(self):
+        self.pull.job("tests", "failure", self.pull.run(), kind="bridge")
+        self.later()
+        self.pull.job("unit", "success", self.pull.trigger("tests", self.pull.run(), waits=True))
+        self.ends("green")
 
     def test_a_branch_counts_the_pipelines_of_all_its_merge_requests(self):
         for results in ("failure", "success"), ("success", "failure"):
