@@ -915,7 +915,7 @@ class Pace:
 
     def calls_for_alarm(self, wait: Wait, grace: float) -> bool:
         """Whether a task is to be completed with the error. An outage does that only once."""
-        has_read_host = wait.clock.host_time > 0
+        has_read_host = wait.memory.host_began > 0  # It, or an earlier wait of its chain.
         if self.failure and self.failure.is_offline and has_read_host:
             return False  # The model is likely out of reach too, and then nobody would await again.
         is_new_outage = self.has_lasted(grace) and not self.alarmed
@@ -8408,6 +8408,9 @@ def conditions_asked(arguments: Json, subject: Subject, inherited: Strings) -> S
         raise invalid(f"condition is missing. {hint}")
     if misplaced := [name for name in conditions if name not in applying]:
         raise invalid(f"{misplaced[0]} does not apply to a {type_of(subject)}. {hint}")
+    if conditions == ["head_changed"] and subject.ref and subject.sha:
+        why = "A branch with a sha stays at that commit, so head_changed would never hold."
+        raise invalid(f"{why} Name the branch alone, as in owner/repo@main.")
     return conditions
 
 

@@ -10571,6 +10571,12 @@ class WatchGoesOnTest(RuleStory):
         self.pull.merge()
         self.assertEqual(self.task_status(wait, 60), "completed")
 
+    def test_so_does_one_whose_chain_has_read_its_host(self):
+        earlier = self.start("pr_merged")
+        self.fake.fail("", lambda handler: "handled")
+        wait = self.start(after=earlier)
+        self.assertEqual({self.task_status(wait, 60) for _ in range(10)}, {"working"})
+
     def test_a_host_that_answers_with_errors_raises_one_alarm_for_each_outage(self):
         wait = self.start("pr_merged")
         for _ in range(2):
@@ -10598,6 +10604,10 @@ class WatchGoesOnTest(RuleStory):
         self.pending(
             self.spawn(GITLAB_API_URL="x").call("wait_start", selector="acme/widgets#42", condition="pr_merged")
         )
+
+    def test_a_wait_for_a_pinned_branch_to_move_is_refused_as_it_could_never_end(self):
+        selector = {"url": "acme/widgets@main", "sha": "7f76a46"}
+        self.assertIn("sha", self.refusal(self.call("wait_start", selector=selector, condition="head_changed")))
 
     def test_a_clock_that_is_set_back_during_a_poll_stalls_nothing(self):
         def set_back(handler):
