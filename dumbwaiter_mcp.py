@@ -1463,6 +1463,7 @@ class Check(NamedTuple):
     shown_at: str = ""  # The API's address at which a change in it would show.
     job_path: str = ""  # Where the API has its steps,
     log_path: str = ""  # its log,
+    report_path: str = ""  # what an app has written in place of a log,
     annotations_path: str = ""  # and its annotations.
     rerun: str = ""  # The command that runs it again.
     rerun_is_later: bool = False  # There will be one once its run has ended.
@@ -4781,7 +4782,7 @@ def timings_of(standing: Standing) -> Sequence[Timing]:
 
 def log_paths_of(standing: Standing) -> dict[str, str]:
     """Returns where wait_read finds the log of each failed check."""
-    return {check.id: check.log_path for check in all_failures(standing)}
+    return {check.id: check.log_path or check.report_path for check in all_failures(standing)}
 
 
 def all_failures(standing: Standing) -> Checks:
@@ -4891,7 +4892,11 @@ def next_of(case: Case, standing: Standing, deciding: Facts, events: Queue) -> N
     may_be_flakes = [check for check in all_failures(standing) if check.attempt < 3]
     words = kind.value.advice
     if kind.word == "checks_failed":
-        words += " or re-run the check" if may_be_flakes else ", as it is no flake"
+        words += (
+            " or re-run the check"
+            if may_be_flakes
+            else ", as this is at least the third attempt"
+        )
     commands = []
     if command := command_for(case, kind, may_be_flakes):
         commands.append(command)
@@ -5912,6 +5917,11 @@ class Provider(ABC):
         """Returns the places and messages of a check's errors, where the host has those."""
         return []
 
+    def read_log(self, path: str, deadline: float) -> Iterator[bytes]:
+        """Yields all that is at a check's log_path, or at its report_path where it has that."""
+        self.client.budget.take_turn(MAIN_LIMIT)
+        yield from self.client.wire().download(self.account.api + path, deadline)
+
     # -- Requests. A path is below the API's address.
 
     def get(self, path: str, ask: Ask = PLAINLY) -> Field:
@@ -6151,42 +6161,56 @@ class Provider(ABC):
             time.sleep(0.5)
 
 
-def text_in_result(wait: Wait, item_id: str, client: Client, deadline: float) -> Iterator[str]:
-    """Yields the whole text of one of a result's events, or the whole log of one of its failures."""
-    account = client.account
-    event_ids = [event.id for event in wait.outcome.events]
-    log_paths = wait.outcome.log_paths
-    if item_id not in event_ids and item_id not in log_paths:
-        ids = some_of([*log_paths, *event_ids]) or "none"
-        raise invalid(
-            f"That result has no failed check or event {quoted(item_id)}. It has {ids}."
-        )
-    if account.api != wait.subject.api:
-        raise invalid(
-            f"That takes a server whose {account.host.api_variable} is {wait.subject.api}."
-        )
+# -- A whole text, for wait_read
 
-    if item_id in event_ids:
-        client.distrust_cache()
-        provider = account.host.provider(
-            wait.subject, client, Needs({"events"}, is_baseline=True)
-        )
-        bodies = {event.id: event.body for event in provider.read_events(provider.read_head())}
-        if item_id not in bodies:
-            raise Failure("not_found", f"The host has no text for {item_id}, or no longer.")
-        yield from bodies[item_id].splitlines(keepends=True)
-        return
+
+def text_in_result(wait: Wait, typed: str, client: Client, deadline: float) -> Iterator[str]:
+    """Returns the lines of one of a result's events, or of the log of one of its failures."""
+    item_id = id_meant(typed, wait.outcome)
+    account = client.account
+    if account.api != wait.subject.api:
+        variable = account.host.api_variable
+        raise invalid(f"That takes a server whose {variable} is {wait.subject.api}.")
+    client.distrust_cache()
+    provider = account.host.provider(wait.subject, client, Needs({"events"}, is_baseline=True))
+    if item_id in wait.outcome.log_paths:
+        return whole_log(provider, item_id, wait.outcome.log_paths[item_id], deadline)
+    return whole_body(provider, item_id)
+
+
+def id_meant(typed: str, outcome: Outcome) -> str:
+    """Returns one of a result's ids. The host's own number will do, as in "12" for "job-12"."""
+    ids = [*outcome.log_paths, *(event.id for event in outcome.events)]
+    meant = [
+        each for each in ids if typed.lower() in (each.lower(), *re.split("[-:]", each)[1:2])
+    ]
+    if len(meant) != 1:
+        said = f"{quoted(typed)} is not the id of a failed check or an event in that result."
+        raise invalid(f"{said} It has {some_of(meant or ids) or 'none'}.")
+    return meant[0]
+
+
+def whole_log(provider: Provider, check_id: str, path: str, deadline: float) -> Iterator[str]:
+    """Yields a check's log, cleaned. One that was erased is empty, which must not pass for a log."""
+    pieces = provider.read_log(path, deadline) if path else iter(())
     is_empty = True
-    if log_paths[item_id]:
-        client.budget.take_turn(MAIN_LIMIT)
-        pieces = client.wire().download(account.api + log_paths[item_id], deadline)
-        for line in cleaned(pieces, client.settings.redact):
-            is_empty = False
-            yield line
+    for line in cleaned(pieces, provider.client.settings.redact):
+        is_empty = False
+        yield line
     if is_empty:
-        raise Failure(
-            "not_found", f"The host has no log for {item_id}, or no longer. See its url."
-        )
+        said = f"The host has no log for {check_id}, or no longer. See its url."
+        raise Failure("not_found", said)
+
+
+def whole_body(provider: Provider, event_id: str) -> Iterator[str]:
+    """Yields the lines of an event's text."""
+    bodies = {event.id: event.body for event in provider.read_events(provider.read_head())}
+    if event_id not in bodies:
+        raise Failure("not_found", f"The host has no text for {event_id}, or no longer.")
+    yield from bodies[event_id].splitlines(keepends=True)
+
+
+# -- What the hosts' classes share
 
 
 def url_path(name: str, safe: str = "/") -> str:
@@ -6556,7 +6580,12 @@ class GitHub(Provider):
             check = self.job(row)
             if not is_job(row) or row.text("output.title") or row.id in posted_ids:
                 # It has no log. An app may run it again under the same id.
-                check = check._replace(id=f"{check.id}-{check.began}", job_path="", log_path="")
+                check = check._replace(
+                    id=f"{check.id}-{check.began}",
+                    job_path="",
+                    log_path="",
+                    report_path=f"{self.repo}/check-runs/{row.id}",
+                )
             newest[check.job_path or (check.app, check.name)] = check  # Jobs may share a name.
         return list(newest.values())
 
@@ -6753,6 +6782,14 @@ class GitHub(Provider):
             and not each.text("message").startswith("Process completed with exit")
         ]
         return annotations[:5]
+
+    def read_log(self, path: str, deadline: float) -> Iterator[bytes]:
+        if path.endswith("/logs"):
+            yield from super().read_log(path, deadline)
+            return
+        output = self.get(path).at("output")
+        for key in "title", "summary", "text":
+            yield f"{output.text(key, limit=MAX_REPLY_BYTES)}\n".encode()
 
     # -- The merge queue and threads
 
@@ -8846,9 +8883,12 @@ def print_whole_text(tools: Tools, given: Object) -> int:
     """Prints all of a log or an event as it arrives, and returns the exit status."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing to leave in order.
     arguments = tools.parsed("wait_read", given)
-    for line in tools.whole_text(arguments, tools.settings.await_ttl):
-        print(printable(line).rstrip("\n"))
-    sys.stdout.flush()
+    try:
+        for line in tools.whole_text(arguments, tools.settings.await_ttl):
+            print(printable(line).rstrip("\n"))
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader has had enough, as `head` and `grep -q` do.
+        os._exit(0)
     return 0
 
 

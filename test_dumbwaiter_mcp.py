@@ -622,6 +622,7 @@ class GitHubView(View):
         output = {
             "title": getattr(check, "title", None),
             "summary": summary,
+            "text": getattr(check, "text", None),
             "annotations_count": len(check.annotations),
         }
         return {**self.check(project, check), "check_suite": {"id": suite}, "app": app, "output": output}
@@ -641,6 +642,14 @@ class GitHubView(View):
             else:
                 found.append(self.check_run(project, check, check.app, {"id": check.app, "slug": f"app-{check.app}"}))
         return rows(sorted(found, key=lambda row: -row["id"]), "check_runs")
+
+    def get_check_run(self, query, project, check_id):
+        r"/repos/([^/]+/[^/]+)/check-runs/(\d+)"
+        for check in self.every("checks", project):
+            if check.id == int(check_id):
+                app = {"id": check.app, "slug": f"app-{check.app}"}
+                return reply(200, self.check_run(project, check, check.app, app))
+        return reply(404, {"message": "Not Found"})
 
     def get_annotations(self, query, project, check_id):
         r"/repos/([^/]+/[^/]+)/check-runs/(\d+)/annotations"
@@ -7029,6 +7038,12 @@ class ActingOnAnyHost:
         for result, item_id in (red, job_id), (talk, event_id):
             self.assertIn("no longer", self.refusal(self.read(result, item_id), "not_found"))
 
+    def test_an_id_may_be_in_any_letter_case_or_the_bare_number_of_its_url(self):
+        job, result, job_id = self.red_with(b"boom")
+        for typed in job_id.upper(), job.id, f" {job.id} ":
+            self.assertEqual(self.read(result, typed)["text"], "boom\n")
+        self.refusal(self.read(result, str(job.id)[:-1]))
+
     def test_a_long_log_takes_little_memory(self):
         job, result, job_id = self.red_with(b"boom")
         job.log = lambda: [*[(b"x" * 999 + b"\n") * 100] * 200, b"the needle\n"]
@@ -7080,7 +7095,12 @@ class ActingOnAnyHost:
 
 
 class GitHubActingTest(ActingOnAnyHost, AttentionStory):
-    pass
+    def test_the_log_of_another_apps_check_is_its_whole_output(self):
+        lines = [f"finding {number}" for number in range(3000)]
+        self.pull.check("scan", "failure", title="Bad", summary="3000 findings", text="\n".join(lines))
+        result = self.confirmed(self.start("checks_succeeded"))
+        text = self.read_all(result, result["checks"]["failed"][0]["id"])
+        self.assertEqual(text.splitlines(), ["Bad", "3000 findings", *lines])
 
 
 class GitLabActingTest(ActingOnAnyHost, AttentionStory):
@@ -7101,6 +7121,14 @@ class ReadAtTheShellTest(ShellStory):
         wait_id, job_id = out.split()[-1], re.search(r"\(id (\S+)\)", out)[1]
         self.assertEqual(self.ended(self.launch("read", wait_id, job_id), 0).out.splitlines(), lines)
         self.assertIn(job_id, self.ended(self.launch("read", wait_id, "job-1"), 2).err)
+
+    def test_a_reader_that_has_had_enough_is_no_error(self):
+        job = self.pull.job("test", "failure", log=b"a line of the log\n" * 50_000)
+        wait_id = self.ended(self.launch("wait", self.selector), 1).out.split()[-1]
+        child = self.launch("read", wait_id, f"job-{job.id}")
+        child.stdout.readline()
+        child.stdout.close()
+        self.assertEqual(child.wait(30), 0)
 
 
 class AttentionAtTheShellTest(ShellStory):
