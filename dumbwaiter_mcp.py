@@ -1074,9 +1074,8 @@ class Engine:
             for account in self.settings.accounts.values():
                 try:
                     self.poll_most_overdue(account)
-                except (
-                    Exception
-                ) as error:  # Nobody is there to be told, but a bug leaves its trace.
+                except Exception as error:
+                    # Nobody is there to be told, but a bug leaves its trace.
                     as_failure(error, self.settings)
 
     def poll_most_overdue(self, account: Account) -> None:
@@ -2030,9 +2029,8 @@ class Timers:
         itself watched for that long, so that a timestamp in the future strands nothing.
         """
         now = min(self.snapshot.at, self.snapshot.host_time)
-        return min(
-            moment + secs - now, self.left(f"{self.wait.memory.revision} {moment}", secs)
-        )
+        by_watching = self.left(f"{self.wait.memory.revision} {moment}", secs)
+        return min(moment + secs - now, by_watching)
 
 
 class Case(NamedTuple):
@@ -2119,16 +2117,16 @@ def judge(wait: Wait, snapshot: Snapshot, settings: Settings) -> Verdict:
 
     standing = standing_of(case)
     deciding = deciding_facts(case, standing)
-    outcome = (
-        final_outcome(case, standing, deciding) if deciding else pending_outcome(case, standing)
-    )
+    if deciding:
+        outcome = final_outcome(case, standing, deciding)
+    else:
+        outcome = pending_outcome(case, standing)
 
     memory = remembered(case, standing)
     ledger = standing.talk.ledger if standing.talk else wait.ledger
     # A result's events stay queued until there is a receipt for them.
-    ledger = ledger._replace(
-        queued={**ledger.queued, **{each.id: each for each in outcome.events}}
-    )
+    in_result = {event.id: event for event in outcome.events}
+    ledger = ledger._replace(queued={**ledger.queued, **in_result})
     forgotten = set(wait.memory.reported).difference(memory.reported)
     unripe = [fact for fact in standing.facts if not fact.is_ripe]
     return Verdict(
@@ -2204,10 +2202,8 @@ def standing_of(case: Case) -> Standing:
     snapshot = case.snapshot
     # Only green needs the tip: a failure or a conflict is worth a look even if the head has moved.
     parts = parts_for(case.conditions) - (snapshot.failures.keys() - {"tip"})
-    if "me" in snapshot.failures and names_me(
-        case.wait.filters
-    ):  # Whose words count is not known.
-        parts -= {"events", "reviews"}
+    if "me" in snapshot.failures and names_me(case.wait.filters):
+        parts -= {"events", "reviews"}  # Whose words count is not known.
     mismatch = head_mismatch(case) if "tip" in parts else None
     if mismatch:  # The head may be the wrong one, so it is not judged.
         parts -= {"tip", "checks", "runs", "merging"}
@@ -2335,9 +2331,8 @@ def remembered(case: Case, standing: Standing) -> Memory:
 
     def is_kept(key: str) -> bool:
         meaning = kind_in(key).value
-        return (
-            key in found or meaning.lasts == "for the head" or meaning.part in standing.unjudged
-        )
+        may_still_hold = key in found or meaning.part in standing.unjudged
+        return may_still_hold or meaning.lasts == "for the head"
 
     if standing.reviews:
         memory = memory._replace(objections=standing.reviews.objected_to)
@@ -2399,11 +2394,9 @@ def is_unread_ready(wait: Wait) -> bool:
 
 def reopened(wait: Wait) -> Wait:
     """Returns a wait as pending again, unless its "ready" has been read."""
-    return (
-        wait._replace(outcome=Outcome(summary=awaiting(wait)))
-        if is_unread_ready(wait)
-        else wait
-    )
+    if not is_unread_ready(wait):
+        return wait
+    return wait._replace(outcome=Outcome(summary=awaiting(wait)))
 
 
 def cut_short(wait: Wait, status: Status, how: str, step: Step, reason: str = "") -> Wait:
@@ -2525,9 +2518,8 @@ def as_it_will_end(run: Run, now: float) -> Run:
 
 def says_nothing(run: Run) -> bool:
     """Whether a run's own result is to be taken as skipped."""
-    if is_waiting_for_us(
-        run
-    ):  # Neither this process's job nor its run can end before the wait.
+    # Neither this process's job nor its run can end before the wait.
+    if is_waiting_for_us(run):
         return True
     if run.check.state == "failed":
         return any(job.is_own for job in having(run.jobs, "failed"))
@@ -2556,16 +2548,13 @@ def with_twins_marked(runs: Runs) -> Runs:
     if not own:
         return runs
 
-    def marked(job: Check, run: Run) -> Check:
-        return job._replace(is_own=(run.workflow_id, job.path) in own)
+    def marked(run: Run) -> Run:
+        if is_waiting_for_us(run):  # In our own run, a namesake is another job.
+            return run
+        jobs = [job._replace(is_own=(run.workflow_id, job.path) in own) for job in run.jobs]
+        return run._replace(jobs=jobs)
 
-    # In our own run, a namesake is another job.
-    return [
-        run
-        if is_waiting_for_us(run)
-        else run._replace(jobs=[marked(job, run) for job in run.jobs])
-        for run in runs
-    ]
+    return list(map(marked, runs))
 
 
 # -- Whose is it?
@@ -2609,11 +2598,8 @@ def role_of(
         times = [
             at for each in earlier for at in (each.created, each.check.began, each.check.ended)
         ]
-        return (
-            "side"
-            if any(abs(run.created - at) <= FOLLOW_UP_SECS for at in times)
-            else "foreign"
-        )
+        follows_one = any(abs(run.created - at) <= FOLLOW_UP_SECS for at in times)
+        return "side" if follows_one else "foreign"
     if run.trigger in ("scan", "unknown"):
         return "side"
     return "test" if run.trigger in TRIGGERS_THAT_TEST[type_of(subject)] else "foreign"
@@ -2678,7 +2664,8 @@ class Heir:
         for stem in stems(job.path):
             if stem in self.skipped or any(matches(pattern, stem) for pattern in self.patterns):
                 return True
-        return {leg.state for leg in self.by_matrix[matrix_name(job.path)]} == {"skipped"}
+        legs = self.by_matrix[matrix_name(job.path)]
+        return bool(legs) and all(leg.state == "skipped" for leg in legs)
 
 
 def without_yielded(run: Run, kin: list[Heir]) -> Run:
@@ -2819,6 +2806,7 @@ class Wanted:
 
     def may_include(self, skipped: Check) -> bool:
         """Whether a skipped job is to be judged, or may have expanded into one that a wildcard fits."""
+        # Only the beginning of each is certain.
         name = skipped.name.partition("${{")[0].casefold()
         starts = [each.partition("*")[0].casefold() for each in self.named if "*" in each]
         may_fit = any(name.startswith(start) or start.startswith(name) for start in starts)
@@ -2855,9 +2843,8 @@ def count_of(ci: CI, snapshot: Snapshot, subject: Subject, filters: Object) -> C
     runs: Runs = []
     foreign_runs: Runs = []
     # What a run has set off comes after all that could have done so.
-    for run in sorted(
-        with_twins_marked(ci.runs), key=lambda run: (run.trigger == "another run", run.id)
-    ):
+    in_order = sorted(ci.runs, key=lambda run: (run.trigger == "another run", run.id))
+    for run in with_twins_marked(in_order):
         role = role_of(run, subject, snapshot.pull, ci.required, runs)
         run = as_it_will_end(run, snapshot.host_time)._replace(role=role)
         (foreign_runs if role == "foreign" else runs).append(run)
@@ -2968,13 +2955,18 @@ def telling_passes(count: Count) -> Checks:
         passed = [check for check in passed if check.role != "side"]
     # Where the real CI was skipped whole, as for a draft, a labeller's pass says nothing.
     real = [run for run in count.runs if run.trigger in ("push", "pull request")]
-    real = [run for run in real if {job.is_own for job in run.jobs} != {True}]
+    real = [run for run in real if not is_only_for_us(run)]
     was_skipped = real and all(map(was_skipped_whole, real))
     if not was_skipped or (wanted.named and not wanted.has_wildcard):
         return passed
     chores = [run for run in count.runs if run.trigger in ("target", "review")]
     chore_ids = {check.id for check in wholes(chores) + jobs_of(chores)}
     return [check for check in passed if check.id not in chore_ids]
+
+
+def is_only_for_us(run: Run) -> bool:
+    """Whether a run has no job but this process's, and so is no test."""
+    return bool(run.jobs) and all(job.is_own for job in run.jobs)
 
 
 def was_skipped_whole(run: Run) -> bool:
@@ -3028,9 +3020,8 @@ def checks_state(case: Case, ci: CI) -> ChecksState:
     # At every poll, to keep their timers going.
     settles_in = max(time_to_settle(case, ci, count), time_for_gap(case, count))
     since = since_for_checks(case.wait)
-    has_begun = not_before(
-        latest_start(count.judged + count.wanted.among(wholes(count.runs))), since
-    )
+    wanted_runs = count.wanted.among(wholes(count.runs))
+    has_begun = not_before(latest_start(count.judged + wanted_runs), since)
 
     running = having(count.must_end, "running")
     failures = real_failures(count.judged, running) if has_begun else []
@@ -3142,11 +3133,8 @@ def time_to_settle(case: Case, ci: CI, count: Count) -> float:
         starts += [check.began for check in count.visible]
     since = since_for_checks(case.wait)
     began = min((each for each in starts if since <= each < NEVER), default=revised_at)
-    secs = (
-        settings.grace
-        if is_more_due(ci, count) or may_lack_required(case, ci)
-        else settings.settle
-    )
+    expects_more = is_more_due(ci, count) or may_lack_required(case, ci)
+    secs = settings.grace if expects_more else settings.settle
     if subject.pr:
         return case.timers.left_after(max(began, revised_at), secs)
     left = case.timers.left_after(began, secs)
@@ -3184,10 +3172,9 @@ def is_more_due(ci: CI, count: Count) -> bool:
 
     if count.wanted.is_by_name:
         return False
-    absent = reporters(count.wanted.among(ci.on_base)) - reporters(
-        count.visible + count.left_out
-    )
-    return bool(absent) or lacks_workflows(ci, count)
+    on_base = reporters(count.wanted.among(ci.on_base))
+    on_head = reporters(count.visible + count.left_out)
+    return bool(on_base - on_head) or lacks_workflows(ci, count)
 
 
 def lacks_workflows(ci: CI, count: Count) -> bool:
@@ -3457,9 +3444,8 @@ def talk_state(case: Case, are_checks_pending: bool) -> TalkState:
         shown = {key: event for key, event in queue.items() if is_heard(case, event.data)}
         events.update(shown)
         hidden |= queue.keys() - shown.keys()
-        if news := [
-            each for key, each in shown.items() if key in queued or key not in answered
-        ]:
+        news = [each for key, each in shown.items() if key in queued or key not in answered]
+        if news:
             authors = sorted(event.data["author"] for event in news)
             facts.append(case.fact(kind, f"there is news from {some_of(authors)}"))
     return TalkState(ledger, events, len(hidden), facts)
@@ -3468,9 +3454,9 @@ def talk_state(case: Case, are_checks_pending: bool) -> TalkState:
 def is_due(case: Case, event: QueuedEvent) -> bool:
     """Whether a queued event passes `since`, and if it is an edit, whether those are wanted."""
     wants_edit = case.wait.filters.get("include_edits") or is_bot_talk(case, event.data)
-    return not_before(event.at, since_of(case.wait)) and (
-        wants_edit or "edited" not in event.data
-    )
+    if "edited" in event.data and not wants_edit:
+        return False
+    return not_before(event.at, since_of(case.wait))
 
 
 # -- The ledger
@@ -3518,16 +3504,15 @@ def noted(case: Case) -> Ledger:
         seen[key] = digest(shown_text(event.body))
         if event.reactions is not None:
             marks[key] = event.reaction_mark
+        is_new = key not in known and is_new_event(case.wait, event)
         is_edit = was_edited(case.wait, event)
         # One that is yet to be delivered comes once, in its latest text.
-        if (key not in known and is_new_event(case.wait, event)) or (
-            is_edit and key in undelivered
-        ):
+        if is_new or (is_edit and key in undelivered):
             queued[key] = as_queued(case, event)
         elif is_edit:
-            queued[key] = as_queued(
-                case, event._replace(at=case.snapshot.host_time), edited=True
-            )
+            # Not every host says when a text was edited, so that is when it was seen.
+            edit = event._replace(at=case.snapshot.host_time)
+            queued[key] = as_queued(case, edit, edited=True)
     return Ledger(seen, marks, queued, old.delivered)
 
 
@@ -3813,13 +3798,8 @@ def approval_clause(case: Case, approvals: Stances) -> str:
 
 BOT_PATIENCE = 30 * MINUTE  # No sign holds for longer.
 UNNAMED_BOT = "a review app"
-SIGNS_OF_BOTS: set[Part] = {
-    "checks",
-    "reviews",
-    "events",
-    "eyes",
-    "merging",
-}  # Where they show.
+# The parts in which they show.
+SIGNS_OF_BOTS: set[Part] = {"checks", "reviews", "events", "eyes", "merging"}
 
 
 class Sign(NamedTuple):
@@ -3991,9 +3971,8 @@ def checks_gates(checks: ChecksState | None, mismatch: Fact | None) -> Gates:
     """Returns the gates of the checks. While the head is in doubt, they are pending."""
     if not checks:
         return [gate(Kind.CHECKS_PENDING, mismatch, "another's", is_read=False)]
-    is_over = not checks.running and (
-        checks.failed or (checks.overall and checks.overall.is_ripe)
-    )
+    has_verdict = checks.failed or (checks.overall and checks.overall.is_ripe)
+    is_over = has_verdict and not checks.running
     is_blocked_too = is_over and checks.failed and having(checks.counted.judged, "blocked")
     return [
         gate(Kind.RED, checks.failed),
@@ -4072,7 +4051,8 @@ def stack_gate(case: Case) -> Gate:
     merging = case.snapshot.merging
     if not merging or not merging.parent:
         return Gate(Kind.STACKED, "met" if merging else "unknown")
-    says = f"its base is the branch of {name_of(case.wait.subject._replace(pr=merging.parent.number))}"
+    parent = case.wait.subject._replace(pr=merging.parent.number)
+    says = f"its base is the branch of {name_of(parent)}"
     if merging.parent.is_merged:
         return Gate(Kind.PARENT_LANDED, "the author's", f"{says}, which has landed")
     return Gate(Kind.STACKED, "the author's", says)
@@ -4228,9 +4208,8 @@ def authors_turn(case: Case, pull: PullRequest, gates: Gates) -> Fact | None:
         words = ", ".join(kind.word for kind in blockers)
         return case.fact(Kind.TURN, f"in the way: {words}", words, left)
     says = f"{case.commit} is ready to merge"
-    if (
-        case.snapshot.merging and case.snapshot.merging.auto_merge
-    ):  # It gets the grace to act in.
+    merging = case.snapshot.merging
+    if merging and merging.auto_merge:  # It gets the grace to act in.
         left = case.timers.left("auto-merge", case.settings.grace)
         return case.fact(Kind.TURN, f"{says}, but auto-merge has not acted", "auto-merge", left)
     return case.fact(Kind.TURN, says)
@@ -4583,7 +4562,8 @@ def name_of(subject: Subject) -> str:
         return f"{subject.project}{HOSTS[subject.provider].mark}{subject.pr}"
     if subject.run:
         return f"run {subject.run} of {subject.project}"
-    return f"{subject.project}@{quoted(subject.ref) if subject.ref else subject.sha[:7]}"
+    revision = quoted(subject.ref) if subject.ref else subject.sha[:7]
+    return f"{subject.project}@{revision}"
 
 
 def awaiting(wait: Wait, progress: str = "") -> str:
@@ -5013,9 +4993,8 @@ def describe(
             next=Next([await_step(words, ids or [wait.id])]),
         )
     steps, commands = outcome.next
-    if (
-        "needs_attention" in wait.conditions and not outcome.events
-    ):  # Events come with the marker.
+    # The advice on events has the marker already.
+    if "needs_attention" in wait.conditions and not outcome.events:
         steps = [*steps, Step(f"End any comment of yours with {marker_of(wait)}")]
         commands = [*commands, f"end any comment with {marker_of(wait)}"]
     result = non_empty(
@@ -5252,9 +5231,8 @@ ONCE = Freshness(NEVER, ["usual", "first", "second"])
 RATE = "rate"  # Every request adds to it.
 QUOTA = "quota"  # One that the host charges for adds more, the less quota there is left.
 BACKGROUND = "background"  # The background thread's requests add to it twice over.
-MAIN_LIMIT = (
-    "limit"  # The host has told us to stop. Some requests have a limit of their own too.
-)
+# The host has told us to stop. Some requests have a limit of their own too.
+MAIN_LIMIT = "limit"
 
 BURST = 30  # How many requests may go at once, before the budget sets their pace.
 
@@ -5328,15 +5306,10 @@ class Client:
     def reply_for(self, key: str, url: str, ask: Ask) -> Reply:
         """Returns a cached reply if it will do. Else it asks the host, and caches what is new."""
         cached = self.cache.recall(key)
-        may_reuse = (
-            self.mode in ask.freshness.reused_in and cached and cached.variant == ask.variant
-        )
-        if (
-            cached
-            and may_reuse
-            and (reply := self.cache.reuse(key, url, cached, ask.freshness))
-        ):
-            return reply
+        if cached and cached.variant == ask.variant and self.mode in ask.freshness.reused_in:
+            reused = self.cache.reuse(key, url, cached, ask.freshness)
+            if reused:
+                return reused
         self.budget.take_turn(ask.limit)
         reply = self.exchange(url, cached, ask)
         reply = reply._replace(
@@ -6151,12 +6124,10 @@ class Provider(ABC):
                 yield from self.client.wire().download(url, deadline)
                 return
             except Failure as failure:
+                # The host's clock has whole seconds, so the age may be below zero.
                 age = self.account.host_time() - check.ended
-                if (
-                    failure.kind != "not_found"
-                    or not -2 < age < 4
-                    or time.monotonic() > deadline
-                ):
+                may_yet_come = failure.kind == "not_found" and -2 < age < 4
+                if not may_yet_come or time.monotonic() > deadline:
                     raise
             time.sleep(0.5)
 
@@ -6180,10 +6151,13 @@ def text_in_result(wait: Wait, typed: str, client: Client, deadline: float) -> I
 
 def id_meant(typed: str, outcome: Outcome) -> str:
     """Returns one of a result's ids. The host's own number will do, as in "12" for "job-12"."""
+
+    def is_meant(item_id: str) -> bool:
+        numbers = re.findall(r"\d+", item_id)
+        return typed.lower() == item_id.lower() or [typed] == numbers[:1]
+
     ids = [*outcome.log_paths, *(event.id for event in outcome.events)]
-    meant = [
-        each for each in ids if typed.lower() in (each.lower(), *re.split("[-:]", each)[1:2])
-    ]
+    meant = list(filter(is_meant, ids))
     if len(meant) != 1:
         said = f"{quoted(typed)} is not the id of a failed check or an event in that result."
         raise invalid(f"{said} It has {some_of(meant or ids) or 'none'}.")
@@ -6423,9 +6397,8 @@ class GitHub(Provider):
         return ref.word_if_any("object.sha") or None
 
     def read_login(self) -> str:
-        return self.get(
-            "/user", Ask(ONCE, null_if=[403], validate=lambda user: user.name("login"))
-        ).text("login")
+        ask = Ask(ONCE, null_if=[403], validate=lambda user: user.name("login"))
+        return self.get("/user", ask).text("login")
 
     # -- A commit's CI
 
@@ -6452,9 +6425,8 @@ class GitHub(Provider):
         """Lets no run replace another if the branch has two pull requests. Nothing says whose it is."""
         of_pulls = {run.id: run.workflow_id for run in runs if run.trigger in BY_PULL_REQUEST}
         source = head.record.text("head.repo.full_name")
-        if not source or len(set(of_pulls.values())) == len(
-            of_pulls
-        ):  # There is no need to ask.
+        has_namesakes = len(set(of_pulls.values())) < len(of_pulls)
+        if not source or not has_namesakes:  # There is no need to ask.
             return runs
         if len(self.open_pulls(head.record.text("head.ref"), source, Ask(TO_DECIDE))) < 2:
             return runs
@@ -6504,9 +6476,8 @@ class GitHub(Provider):
             posted += [row for row in suite if is_posted(row, run)]
             attempts += self.attempts(run, [row for row in suite if not is_posted(row, run)])
         left = [row for suite in by_suite.values() for row in suite]
-        if (
-            self.needs.is_brief and len(runs) == PAGE_SIZE
-        ):  # These may be of any run on the next page.
+        if self.needs.is_brief and len(runs) == PAGE_SIZE:
+            # A job that is left may be of any run on the next page.
             left = [row for row in left if not is_job(row)]
         return attempts, self.standing_alone(left, posted)
 
@@ -6647,15 +6618,17 @@ class GitHub(Provider):
         check = self.concluded(check, conclusion, row.at("updated_at"))
         if obstacle := self.awaited_approval(row, conclusion):
             check = check._replace(state="blocked", obstacle=obstacle)
-        elif (
-            event != "dynamic"
-        ):  # GitHub refuses to re-run its own runs, and any other until it ends.
+        elif event != "dynamic":
+            # GitHub refuses to re-run its own runs, and any other until it ends.
             rerun = self.command(f"run rerun {row.id}", "--failed")
             check = check._replace(rerun=rerun if is_over else "", rerun_is_later=not is_over)
         # These share their event with Copilot's review.
         is_scan = path.startswith(
             ("dynamic/github-code-scanning/", "dynamic/github-code-quality/")
         )
+        # It lists every open pull request from its branch, unless that is a fork's.
+        pulls = row.any_rows("pull_requests")
+        may_be_anothers = len(pulls) > 1 and event.startswith("pull_request")
         return Run(
             row.id,
             check,
@@ -6666,10 +6639,7 @@ class GitHub(Provider):
             branch=re.sub("^refs/.*", "", row.text("head_branch")),
             created=row.time("created_at"),
             path=path,
-            # It lists every open pull request from its branch, unless that is a fork's.
-            pull=row.id
-            if len(row.any_rows("pull_requests")) > 1 and event.startswith("pull_request")
-            else 0,
+            pull=row.id if may_be_anothers else 0,
             reviewer="Copilot" if "/copilot-pull-request-reviewer" in path else None,
             proves_ci_started=event == "pull_request",
         )
@@ -7119,9 +7089,8 @@ class GitLab(Provider):
 
     def resolve(self, revision: str, freshness: Freshness = EACH_POLL) -> str:
         path = f"{self.repo}/repository/commits/{url_path(revision, safe='')}"
-        return self.get(path, Ask(freshness, validate=lambda commit: commit.word("id"))).word(
-            "id"
-        )
+        ask = Ask(freshness, validate=lambda commit: commit.word("id"))
+        return self.get(path, ask).word("id")
 
     def web_page(self, sha: str) -> str:
         page = f"tree/{quote(self.subject.ref)}" if self.subject.ref else f"commit/{sha}"
@@ -7174,9 +7143,8 @@ class GitLab(Provider):
         return self.get(path, Ask(null_if=(403, 404))).word_if_any("commit.id") or None
 
     def read_login(self) -> str:
-        return self.get(
-            "/user", Ask(ONCE, null_if=[403], validate=lambda user: user.name("username"))
-        ).text("username")
+        ask = Ask(ONCE, null_if=[403], validate=lambda user: user.name("username"))
+        return self.get("/user", ask).text("username")
 
     # -- Which pipelines test a commit
 
@@ -7198,13 +7166,8 @@ class GitLab(Provider):
             rows = self.rows(path)
             branches = {}
         branch = re.sub("^heads/", "", subject.ref)
-        if (
-            self.needs.is_brief
-        ):  # The branch's newest, and the one that gathers outside statuses.
-            pushes = [row for row in by_id(rows) if self.trigger(row) == "push"]
-            rows = list(
-                {self.lane(row): row for row in pushes if row.text("ref") == branch}.values()
-            )
+        if self.needs.is_brief:
+            rows = self.newest_of(branch, rows)
         elif branch:  # The pipelines of its merge requests count too.
             for number in self.open_pulls(branch, subject.project):
                 listed = self.rows(f"{self.repo}/merge_requests/{number}/pipelines")
@@ -7216,6 +7179,12 @@ class GitLab(Provider):
             number = numbers.get(run.branch, 0)
             runs.append(run._replace(branch=branches.get(number, run.branch), pull=number))
         return ci_of(runs, self.first_page(path))
+
+    def newest_of(self, branch: str, rows: Fields) -> Fields:
+        """Returns a branch's newest pipeline, and the one that gathers outside statuses."""
+        pushes = [row for row in by_id(rows) if self.trigger(row) == "push"]
+        newest = {self.lane(row): row for row in pushes if row.text("ref") == branch}
+        return list(newest.values())
 
     def trigger(self, pipeline: Field) -> Trigger:
         return self.TRIGGERS.get(pipeline.text("source") or "push", "unknown")
@@ -7282,6 +7251,9 @@ class GitLab(Provider):
     def check(self, key: str, name: str, row: Field) -> Check:
         """Returns a pipeline, a job or a status, whose keys are much alike."""
         status = row.word("status")
+        obstacle = f"ended as {quoted(status)}"
+        if status == "manual":
+            obstacle = "awaits a manual start"
         check = Check(
             key,
             name,
@@ -7289,9 +7261,7 @@ class GitLab(Provider):
             url=row.text("web_url", "target_url"),
             began=row.time("started_at", "created_at", default=NEVER),
             summary=summary_of(row, "yaml_errors", "failure_reason", "description"),
-            obstacle="awaits a manual start"
-            if status == "manual"
-            else f"ended as {quoted(status)}",
+            obstacle=obstacle,
             step=row.text("stage"),
             is_behind=status == "created",
             shown_at=row.url,
@@ -7358,17 +7328,15 @@ class GitLab(Provider):
         jobs = self.with_attempts(path, [self.script_job(row, pipeline) for row in by_id(rows)])
         triggers = reading_triggers.result()
         notes = []
-        for checks, note in side_by_side(
-            lambda row: self.triggered(row, pipeline, depth), triggers
-        ):
+        children = side_by_side(lambda row: self.triggered(row, pipeline, depth), triggers)
+        for checks, note in children:
             jobs += checks
             notes.append(note)
         statuses = reading_statuses.result()
         if statuses is None:
             notes.append("External statuses could not be listed.")
-        known = {
-            row.name() for row in rows + triggers
-        }  # The list of statuses has the jobs too.
+        # The list of statuses has the jobs too.
+        known = {row.name() for row in rows + triggers}
         for row in statuses or ():
             if row.name() not in known and row.number("pipeline_id") in (0, pipeline.id):
                 jobs.append(self.job(row, pipeline)._replace(is_status=True))
@@ -7457,6 +7425,7 @@ class GitLab(Provider):
         # This is false only where the project requires it.
         must_resolve = row.at("blocking_discussions_resolved").value is False
         approvals_left = self.get(f"{self.pull_path}/approvals").number("approvals_left")
+        is_unapproved = row.text("detailed_merge_status") == "not_approved"
         threads = []
         if must_resolve or "events" in self.needs.parts:
             discussions = self.rows(f"{self.pull_path}/discussions")
@@ -7464,8 +7433,7 @@ class GitLab(Provider):
         return Merging(
             is_under_way=is_on_train or row.text("state") == "locked",
             auto_merge=row.flag("merge_when_pipeline_succeeds"),
-            needs_approval=approvals_left > 0
-            or row.text("detailed_merge_status") == "not_approved",
+            needs_approval=approvals_left > 0 or is_unapproved,
             threads=threads,
             must_resolve=must_resolve,
             parent=self.parent(row),
@@ -7524,11 +7492,11 @@ class GitLab(Provider):
             self.rows(f"{self.pull_path}/reviewers"), lambda row: row.word("state")
         )
         objections = reviewers["requested_changes"]
+        # A push that resets an approval leaves its reviewer `unapproved`.
+        unanswered = "unreviewed", "review_started", "unapproved"
+        awaited = [row for state in unanswered for row in reviewers[state]]
         by_state: dict[Opinion, Fields] = {
-            # A push that resets an approval leaves its reviewer `unapproved`.
-            "requested": reviewers["unreviewed"]
-            + reviewers["review_started"]
-            + reviewers["unapproved"],
+            "requested": awaited,
             "approved": approvals,
             "changes_requested": objections,
         }
@@ -8040,6 +8008,7 @@ def checked_time(typed: str) -> str:
 
 
 TEXT = like("(.+)", "a string of up to 2,000 characters")
+VERBATIM = TEXT._replace(is_verbatim=True)
 FLAG = like("(1|true|yes|on)|0|false|no|off", "true or false", bool, type="boolean")
 INTEGER = like(r"[#!]?([0-9]{1,15})(?:\.0)?", "a whole number", int, type="integer")
 SHA = like("([0-9a-f]{4,64})", "a commit id of at least 4 hexadecimal digits", str.lower)
@@ -8239,9 +8208,7 @@ TOOLS = {
         {
             "wait_id": WAIT_ID,
             "id": TEXT.means("That of a row in failed, or of an event, in the wait's result"),
-            "find": TEXT.means("Only the lines around this plain string")._replace(
-                is_verbatim=True
-            ),
+            "find": VERBATIM.means("Only the lines around this plain string"),
             "offset": INTEGER.means("A result's next_offset"),
         },
         ["wait_id", "id"],
@@ -8476,9 +8443,8 @@ def new_wait(arguments: Object, previous: Wait | None, settings: Settings) -> Wa
     if "events" in parts_for(old.conditions) - parts_for(conditions):
         filters.pop("since", None)  # It was for comments, and would now hold the checks back.
     filters.update(arguments.get("filters", {}))
-    filters = {
-        name: value for name, value in filters.items() if value != []
-    }  # Which clears it.
+    # An empty list clears an inherited one.
+    filters = {name: value for name, value in filters.items() if value != []}
     wait = blank._replace(subject=subject, conditions=conditions, filters=filters)
     wait = wait._replace(outcome=Outcome(summary=awaiting(wait)))
     # What a chain knows of one subject says nothing of another.
@@ -8534,9 +8500,8 @@ class Tasks:
         """Returns one of a wait's tasks as it stands."""
         answer = self.tools.answer(wait)
         # A failed wait is a completed task.
-        status = {"pending": "working", "cancelled": "cancelled"}.get(
-            wait.outcome.status, "completed"
-        )
+        unfinished = {"pending": "working", "cancelled": "cancelled"}
+        status = unfinished.get(wait.outcome.status, "completed")
         updated = wait.outcome.ended or wait.clock.at
         if number < len(wait.alarms):  # An alarm has completed it.
             updated = wait.alarms[number].at
@@ -9010,9 +8975,8 @@ def web_urls(remote_url: str) -> Iterator[str]:
     elif ssh and ":" in remote_url:  # Without a colon it is a local path.
         host, path = ssh.groups()
         yield f"https://{re.sub('^(alt)?ssh[.]', '', host)}/{path}"
-        for name in re.findall(
-            r"(?m)^hostname (?:(?:alt)?ssh\.)?(\S+)", output_of("ssh", "-G", host)
-        ):
+        configuration = output_of("ssh", "-G", host)
+        for name in re.findall(r"(?m)^hostname (?:(?:alt)?ssh\.)?(\S+)", configuration):
             yield f"https://{name}/{path}"
 
 
