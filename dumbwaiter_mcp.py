@@ -6397,7 +6397,7 @@ class GitHub(Provider):
         return ref.word_if_any("object.sha") or None
 
     def read_login(self) -> str:
-        ask = Ask(ONCE, null_if=[403], validate=lambda user: user.name("login"))
+        ask = Ask(ONCE, null_if=(403, 404), validate=lambda user: user.name("login"))
         return self.get("/user", ask).text("login")
 
     # -- A commit's CI
@@ -7143,7 +7143,7 @@ class GitLab(Provider):
         return self.get(path, Ask(null_if=(403, 404))).word_if_any("commit.id") or None
 
     def read_login(self) -> str:
-        ask = Ask(ONCE, null_if=[403], validate=lambda user: user.name("username"))
+        ask = Ask(ONCE, null_if=(403, 404), validate=lambda user: user.name("username"))
         return self.get("/user", ask).text("username")
 
     # -- Which pipelines test a commit

@@ -6558,6 +6558,12 @@ class ReadyOnAnyHost:
         self.pull.comment(f"Do not merge. {marker}", "dave")
         self.assertEqual([event["author"] for event in self.wakes(wait)["events"]], ["dave"])
 
+    def test_comments_need_no_answer_to_who_the_token_is(self):
+        self.fake.fail("/user$", reply(404))
+        wait = self.pending(self.start("comment_received"))
+        self.pull.comment("hello")
+        self.expect(self.poll(wait), "satisfied")
+
     def test_with_an_apps_token_a_bots_marker_counts(self):
         self.fake.fail("/user$", reply(403))
         self.arrange()

@@ -614,6 +614,7 @@ class GitLab(OnRecordings):
         "/merge_requests|/pipelines|/jobs|/bridges|/trigger_jobs|/statuses|/versions": [],
         "/notes|/discussions|/award_emoji|/reviewers": [],
         "/approvals": {"approved": True, "approved_by": []},
+        "/projects/[^/]+": {"id": 44438708, "default_branch": "main"},
     }
 
     def setUp(self):
