@@ -13,7 +13,7 @@ Each section uses only those above it.
      5. Pull requests   one set of stories for both hosts, then what is particular to each
      6. Verdicts        CI as people set it up, glitches, and why it failed
      7. Subjects        branches, tags, commits and runs, and the way to the merge
-     8. Rules           the pure functions, by table and by property
+     8. Rules           the pure functions, by table, by property and by exhaustive search
      9. Simulations     seeded histories whose truth is known
     10. Interfaces      settings, arguments, results, MCP, tasks, the command line
     11. Promises        faults, quota, storage, clocks, processes
@@ -7188,7 +7188,7 @@ class SeveralWaitsTest(SubjectStory):
                 self.call("wait_status", wait_id=each)
 
 
-# ==== 8. Rules: the pure functions, by table and by property ==========================================================
+# ==== 8. Rules: the pure functions, by table, by property and by exhaustive search ====================================
 
 
 class ExcerptTest(unittest.TestCase):

@@ -370,8 +370,11 @@ def busy():
     report("Charged requests an hour, running checks on a busy repository", f"{charged:.0f}", charged <= 360, 360)
 
 
-def gitlab():
-    sent = steady_state("acme/widgets!42", "needs_attention").sent
+def attention():
+    on_gitlab = in_background(steady_state, "acme/widgets!42", "needs_attention")
+    sent = steady_state("acme/widgets#42", "needs_attention").sent
+    report("Requests a minute, one pull request with needs_attention", f"{sent:.0f}", sent <= 62, 62)
+    sent = on_gitlab.result().value.sent
     report("Requests a minute, one merge request with needs_attention", f"{sent:.0f}", sent <= 60, 60)
 
 
@@ -531,7 +534,7 @@ def startup():
 
 
 # The first mostly sleep, so they run side by side. The others keep the processor busy, and run alone.
-TOGETHER = verdicts, requests, busy, gitlab, writes, fleet, pushes
+TOGETHER = verdicts, requests, busy, attention, writes, fleet, pushes
 ALONE = delay, crowd, log, growth, startup
 
 
