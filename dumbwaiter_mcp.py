@@ -2642,6 +2642,7 @@ class Heir:
         self.is_going = is_going(run) or is_waiting_for_us(run)
         self.by_path = group_by(run.jobs, lambda job: job.path)
         self.by_matrix = group_by(run.jobs, lambda job: matrix_name(job.path))
+        self.listed = {stem for job in run.jobs for stem in stems(job.path)}
         self.skipped = {job.path for job in having(run.jobs, "skipped")}
         self.patterns = [
             re.sub(r"\$\{\{.*?\}\}", "*", name) for name in self.skipped if "${{" in name
@@ -2656,6 +2657,14 @@ class Heir:
         return self.is_going or (
             own.check.state == "passed" and own.check.ended >= cancelled_at
         )
+
+    def never_had(self, job: Check, run: Run) -> bool:
+        """Whether it has ended without a run's job, under any name that the job can have."""
+        if self.is_going or "${{" in job.path:  # Such a name may have become any other.
+            return False
+        # A run of the same event says which legs a matrix now has. Another event's may have fewer.
+        name = matrix_name(job.path) if self.run.event == run.event else job.path
+        return name not in self.listed
 
     def has_skipped(self, job: Check) -> bool:
         """Whether it skipped a job. What is skipped is never expanded, so one name stands for many."""
@@ -2693,7 +2702,7 @@ def yields(job: Check, run: Run, heirs: list[Heir], cancelled_at: float) -> bool
         heirs = [heir for heir in heirs if job.path in heir.by_path or heir.is_going]
     else:
         return False
-    return not all(heir.has_skipped(job) for heir in heirs)
+    return not all(heir.has_skipped(job) or heir.never_had(job, run) for heir in heirs)
 
 
 def lane(run: Run) -> Json:

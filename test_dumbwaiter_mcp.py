@@ -4995,6 +4995,21 @@ class NotRunOnAnyHost:
         other.head = other.tip = self.pull.head
         return other
 
+    def test_a_cancelled_job_does_not_yield_to_a_twin_that_never_had_it(self):
+        for answer, cancelled, jobs in [
+            ("red", "test (windows)", {"test (linux)": "success"}),
+            ("red", "integration", {"unit": "success"}),
+            ("pending", "integration", {"unit": RUNNING}),
+            ("green", "test (windows)", {"test (linux)": "success", "test (windows)": "success"}),
+            ("green", "test", {"test (linux)": "success"}),
+            ("green", "${{ matrix.os }} tests", {"linux tests": "success"}),
+        ]:
+            with self.scene(cancelled, jobs) as pull:
+                self.jobs(pull.run(event="push"), **{cancelled: "cancelled"})
+                self.later()
+                self.jobs(**jobs)
+                self.ends(answer)
+
     def test_a_filter_excuses_a_failure_but_not_the_job_that_was_skipped_after_it(self):
         for result, filters in itertools.product(
             ["failure", "cancelled"], [{"ignore_checks": ["audit"]}, {"checks": ["lint", "test"]}]
@@ -7499,6 +7514,7 @@ SHAPES = {
     "awaiting approval": ["blocked:"],
     "building": ["running: build running"],
     "test left out": ["passed: test skipped, build passed"],
+    "has no test": ["passed: build passed"],
     "test left out, build failed": ["failed: test skipped, build failed"],
     "only build failed": ["failed: test passed, build failed"],
     "cancelled in build": ["cancelled: build cancelled, test skipped"],
