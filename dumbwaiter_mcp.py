@@ -2754,10 +2754,30 @@ def what_is_left(runs: Runs) -> list[Checks]:
     left: list[Checks] = [[] for _ in runs]
     for place in sorted(range(len(runs)), key=lambda place: runs[place].order, reverse=True):
         run = without_yielded(runs[place], kin[runs[place].workflow_id])
-        left[place] = list(later[lane(run)].leave_of(run))
+        left[place] = without_aftermath(runs[place], list(later[lane(run)].leave_of(run)))
         # Even a run that has yielded did start, and so replaces one that never could.
         later[lane(run)].add(runs[place].check, run)
     return left
+
+
+def without_aftermath(run: Run, left: Checks) -> Checks:
+    """Takes out what was skipped after failures that are gone, or it would seem to have reported."""
+    cause = first_to_break([run.check, *run.jobs])
+    if not cause or having(left, "failed", "cancelled", "running"):
+        return left
+    return [check for check in left if not was_skipped_after(cause, check)]
+
+
+def first_to_break(checks: Checks) -> Check | None:
+    broken = having(checks, "failed", "cancelled")
+    return min(broken, key=lambda check: check.ended, default=None)
+
+
+def was_skipped_after(cause: Check, job: Check) -> bool:
+    """Whether a job that was to run may have been skipped because a check broke."""
+    was_left_out = job.state == "skipped" and job.conclusion in ("skipped", "")
+    is_after = cause.is_run or max(job.began, job.ended) >= cause.ended
+    return was_left_out and is_after and not job.is_optional
 
 
 def is_replaced(check: Check, again: Checks) -> bool:
@@ -2886,10 +2906,10 @@ def never_ran(runs: Runs, standing: Checks, wanted: Wanted) -> Iterator[Check]:
     unmended = having(standing, "failed", "cancelled", "running")
     excused = {(check.workflow, check.path) for check in unmended if not wanted.includes(check)}
     for run in runs:
-        broken = having([run.check, *run.jobs], "failed", "cancelled")
-        causes = [check for check in broken if (check.workflow, check.path) in excused]
-        if causes:
-            cause = min(causes, key=lambda check: check.ended)
+        causes = [
+            check for check in [run.check, *run.jobs] if (check.workflow, check.path) in excused
+        ]
+        if cause := first_to_break(causes):
             obstacle = f"was skipped after {quoted(cause.name)} ended as {cause.conclusion}"
             for job in filter(wanted.may_include, skipped_after(cause, run, runs)):
                 yield job._replace(state="blocked", obstacle=obstacle)
@@ -2899,10 +2919,8 @@ def skipped_after(cause: Check, run: Run, runs: Runs) -> Iterator[Check]:
     """Yields the jobs that a run skipped once a check had ended, and that no later run has done."""
     later = jobs_of(each for each in runs if lane(each) == lane(run) and each.order > run.order)
     ran_later = {stem for job in later if job.state != "skipped" for stem in stems(job.path)}
-    for job in having(run.jobs, "skipped"):
-        was_left_out = job.conclusion in ("skipped", "") and not job.is_optional
-        is_after = cause.is_run or max(job.began, job.ended) >= cause.ended
-        if was_left_out and is_after and job.path not in ran_later:
+    for job in run.jobs:
+        if was_skipped_after(cause, job) and job.path not in ran_later:
             yield job
 
 

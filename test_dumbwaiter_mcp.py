@@ -1780,6 +1780,9 @@ class KeptConnection(sqlite3.Connection):
         self.rollback()
         self.spares.append(self)
 
+    def __del__(self):  # A poll may hand it back after its story has ended.
+        super().close()
+
 
 class Story(unittest.TestCase):
     """Arrange a pull request on the fake, act through the tools, assert on the result."""
@@ -4994,6 +4997,17 @@ class NotRunOnAnyHost:
         other.branch, other.base, other.fork = self.pull.branch, "release", self.pull.fork
         other.head = other.tip = self.pull.head
         return other
+
+    def test_a_job_skipped_after_a_failure_has_not_reported_once_only_that_failure_is_made_good(self):
+        for (broke, event), (answer, jobs) in itertools.product(
+            [("failure", "pull_request"), ("cancelled", "push")],
+            [("checks_blocked", {}), ("green", {"test": "success"})],
+        ):
+            with self.scene(broke, jobs) as pull:
+                self.jobs(pull.run(event=event), build=broke, test="skipped")
+                self.later()
+                self.jobs(build="success", **jobs)
+                self.ends(answer, checks=["build", "test"])
 
     def test_a_cancelled_job_does_not_yield_to_a_twin_that_never_had_it(self):
         for answer, cancelled, jobs in [
