@@ -5315,14 +5315,14 @@ class Client:
         self.replies = {}
         self.budget.allow_burst()
 
-    def fetch(self, url: str, ask: Ask) -> tuple[Reply, Field | None]:
-        """Returns a reply and its JSON, which is None for a refusal that was expected."""
+    def fetch(self, url: str, ask: Ask) -> tuple[Reply, Field]:
+        """Returns a reply and its JSON, which is null for a refusal that was expected."""
         key = f"{self.account.key} {url} {ask.scope}"
         reply = self.replies.get(key) or self.reply_for(key, url, ask)
         endpoint = f"{self.account.key} {ask.endpoint}"
         if reply.status in ask.null_if:
             self.accept_refusal(reply, endpoint)
-            return reply, None
+            return reply, Field(None, url)
         if reply.status != 200:
             raise Failure("auth" if reply.status in (401, 403) else "not_found", reply.body)
         self.replies[key] = reply
@@ -5926,9 +5926,8 @@ class Provider(ABC):
 
     def get(self, path: str, ask: Ask = PLAINLY) -> Field:
         """Returns a record. One that is refused as `ask.null_if` expects is null."""
-        url = self.account.api + path
-        _, record = self.client.fetch(url, self.completed(ask, path))
-        return Field(None, url) if record is None else record
+        _, record = self.client.fetch(self.account.api + path, self.completed(ask, path))
+        return record
 
     def rows(self, path: str, ask: Ask = PLAINLY, inside: str = "") -> Fields:
         """Returns a whole list. One that is refused as `ask.null_if` expects is empty."""
@@ -5943,7 +5942,7 @@ class Provider(ABC):
         rows = []
         for number in itertools.count(1):
             reply, page = self.client.fetch(url, ask)
-            if page is None:
+            if reply.status in ask.null_if:
                 return None
             found = page.rows(inside)
             rows += found
@@ -6806,8 +6805,8 @@ class GitHub(Provider):
             query=body,
         )
         url = re.sub(r"(?<=/api)/v3$", "", account.api) + "/graphql"
-        reply, _ = self.client.fetch(url, ask)
-        return Field(json.loads(reply.body), url).at("data.repository")
+        _, answer = self.client.fetch(url, ask)
+        return answer.at("data.repository")
 
     def raise_errors(self, answer: Field) -> None:
         """Raises the first of GraphQL's errors, which come in a 200."""
