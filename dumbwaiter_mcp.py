@@ -781,10 +781,9 @@ class Tools:
         wait = self.store.load(arguments["wait_id"])
         if not wait:
             raise invalid(f"wait_id names no wait in {self.settings.db}. Try wait_list.")
-        client = Client(
-            self.settings.accounts[wait.subject.provider], self.settings, self.store, Pace()
-        )
-        lines = text_in_result(wait, arguments["id"], client, time.monotonic() + secs)
+        needs = Needs({"events"}, is_baseline=True)
+        provider = direct_provider(wait.subject, needs, self.settings, self.store)
+        lines = text_in_result(wait, arguments["id"], provider, time.monotonic() + secs)
         return with_context(lines, arguments["find"]) if "find" in arguments else lines
 
     def take_back_unread(self, ids: Strings, before: float) -> None:
@@ -6158,18 +6157,27 @@ class Provider(ABC):
             time.sleep(0.5)
 
 
+def direct_provider(
+    subject: Subject, needs: Needs, settings: Settings, store: Store
+) -> Provider:
+    """Returns a provider for a read that is no poll. No second read follows, so it asks the host."""
+    client = Client(settings.accounts[subject.provider], settings, store, Pace())
+    client.distrust_cache()
+    return client.account.host.provider(subject, client, needs)
+
+
 # -- A whole text, for wait_read
 
 
-def text_in_result(wait: Wait, typed: str, client: Client, deadline: float) -> Iterator[str]:
+def text_in_result(
+    wait: Wait, typed: str, provider: Provider, deadline: float
+) -> Iterator[str]:
     """Returns the lines of one of a result's events, or of the log of one of its failures."""
     item_id = id_meant(typed, wait.outcome)
-    account = client.account
+    account = provider.account
     if account.api != wait.subject.api:
         variable = account.host.api_variable
         raise invalid(f"That takes a server whose {variable} is {wait.subject.api}.")
-    client.distrust_cache()
-    provider = account.host.provider(wait.subject, client, Needs({"events"}, is_baseline=True))
     if item_id in wait.outcome.log_paths:
         return whole_log(provider, item_id, wait.outcome.log_paths[item_id], deadline)
     return whole_body(provider, item_id)
@@ -9092,12 +9100,9 @@ class Checkout:
         It tries twice: there is no wait yet to do the retrying, and one 502 should not end the
         command.
         """
-        account = self.settings.accounts[self.provider]
-        client = Client(account, self.settings, self.store, Pace())
-        client.distrust_cache()
-        provider = account.host.provider(
-            Subject(self.provider, account.api, self.project), client, Needs()
-        )
+        api = self.settings.accounts[self.provider].api
+        subject = Subject(self.provider, api, self.project)
+        provider = direct_provider(subject, Needs(), self.settings, self.store)
         try:
             numbers = provider.open_pulls(branch, source)
         except Failure:
