@@ -2618,6 +2618,10 @@ def stems(name: str) -> set[str]:
     return {each for caller in callers for each in (caller, matrix_name(caller))}
 
 
+def all_stems(names: Iterable[str]) -> set[str]:
+    return {stem for name in names for stem in stems(name)}
+
+
 def checks_of(run: Run) -> Checks:
     """Returns a run's jobs, and the run itself where it says more than they do.
 
@@ -2641,7 +2645,7 @@ class Heir:
         self.is_going = is_going(run) or is_waiting_for_us(run)
         self.by_path = group_by(run.jobs, lambda job: job.path)
         self.by_matrix = group_by(run.jobs, lambda job: matrix_name(job.path))
-        self.listed = {stem for job in run.jobs for stem in stems(job.path)}
+        self.listed = all_stems(job.path for job in run.jobs)
         self.skipped = {job.path for job in having(run.jobs, "skipped")}
         self.patterns = [
             re.sub(r"\$\{\{.*?\}\}", "*", name) for name in self.skipped if "${{" in name
@@ -2731,7 +2735,7 @@ class LaterRuns:
             self.jobs[job.path].append(job)
             if job.child:  # It stands in place of its trigger job.
                 self.jobs[job.child.partition(" / ")[0]].append(job)
-            self.listed.update(stems(job.path))
+        self.listed |= all_stems(job.path for job in run.jobs)
         self.is_going = self.is_going or is_going(run)
 
     def leave_of(self, run: Run) -> Iterator[Check]:
@@ -2917,7 +2921,7 @@ def never_ran(runs: Runs, standing: Checks, wanted: Wanted) -> Iterator[Check]:
 def skipped_after(cause: Check, run: Run, runs: Runs) -> Iterator[Check]:
     """Yields the jobs that a run skipped once a check had ended, and that no later run has done."""
     later = jobs_of(each for each in runs if lane(each) == lane(run) and each.order > run.order)
-    ran_later = {stem for job in later if job.state != "skipped" for stem in stems(job.path)}
+    ran_later = all_stems(job.path for job in later if job.state != "skipped")
     for job in run.jobs:
         if was_skipped_after(cause, job) and job.path not in ran_later:
             yield job
@@ -2968,8 +2972,7 @@ def is_stuck(run: Run, standing_ids: set[str]) -> bool:
 def lacks_a_job(run: Run, kin: Runs, wanted: Wanted) -> bool:
     """Whether other runs have a wanted job that this one does not list, expanded or not."""
     listed = set(names(run.jobs))
-    unexpanded = {stem for name in listed for stem in stems(name)}
-    expected = set(names(wanted.among(jobs_of(kin)))) - unexpanded
+    expected = set(names(wanted.among(jobs_of(kin)))) - all_stems(listed)
     return any(listed.isdisjoint(stems(name)) for name in expected)
 
 
