@@ -4486,11 +4486,12 @@ def cleaned(pieces: Iterable[bytes], redact: Callable[[str], str]) -> Iterator[s
 
 def with_context(lines: Iterable[str], words: str) -> Iterator[str]:
     """Yields the lines that have these words, in any letter case, and a few around each."""
+    words = words.casefold()
     before: deque[str] = deque(maxlen=CONTEXT_LINES)
     passed_over = 0
     to_follow = 0
     for line in lines:
-        if words.casefold() in line.casefold():
+        if words in line.casefold():
             if passed_over > CONTEXT_LINES:
                 yield "[...]\n"
             yield from [*before, line]
