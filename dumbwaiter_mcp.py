@@ -95,6 +95,7 @@ from typing import (
     List,
     Literal,
     NamedTuple,
+    NoReturn,
     Sequence,
     TypeVar,
     get_args,
@@ -390,25 +391,29 @@ class Call:
         self.wake.set()
 
 
-def run_server(settings: Settings) -> None:
+def run_server(settings: Settings) -> NoReturn:
     """Serves until the client closes stdin or sends a signal. Pending waits stay in the store."""
     tools = Tools(settings)
     server = Server(tools)
     Worker(tools.engine.run_in_background)
-    signal.signal(signal.SIGINT, leave)
-    signal.signal(signal.SIGTERM, leave)
+    signal.signal(signal.SIGINT, lambda *_: leave(0))
+    signal.signal(signal.SIGTERM, lambda *_: leave(0))
     server.serve()
     tools.engine.close()
     # Quick calls still get their replies, as when requests are piped in.
     farewell = Call()
     while server.calls and farewell.time_left(1.5) > 0:
         time.sleep(0.01)
-    leave()
+    leave(0)
 
 
-def leave(*_: object) -> None:
-    """Exits at once. The store is safe from that, and Python's cleanup can crash a busy thread."""
-    os._exit(0)
+def leave(status: int) -> NoReturn:
+    """Exits at once. It is the only way out once a Worker has started.
+
+    Python's own exit frees OpenSSL's tables, which crashes a thread that is still using them. The
+    store is safe from a sudden end. Buffered output is not, so every print flushes.
+    """
+    os._exit(status)
 
 
 class Server:
@@ -8632,9 +8637,8 @@ TARGET_HELP = (
 )
 
 
-def main(argv: Strings | None = None) -> int:
-    """Runs the server, or one command, and returns the exit status."""
-    argv = sys.argv[1:] if argv is None else argv
+def main() -> NoReturn:
+    """Runs the server, or one command, and exits."""
     environ = dict(os.environ)
     for name, value in environ.items():
         # Python reads these itself, and takes a blank one to mean no certificates, or no proxy.
@@ -8644,23 +8648,29 @@ def main(argv: Strings | None = None) -> int:
     streams: Any = sys.stdout, sys.stderr
     for stream in streams:  # A pipe would get the locale's encoding.
         stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    settings = Settings(environ)
     try:
-        if not argv:
-            if sys.stdin.isatty():
-                to_stderr(
-                    "dumbwaiter: this is the MCP server, on stdio. For commands, see --help."
-                )
-            run_server(Settings(environ))
-        options = parse_command(argv)
-        if options.command == "skill":
-            print(SKILL, end="")
-            return 0
-        return run_command(options, Settings(environ))
-    except Failure as failure:
-        to_stderr(f"dumbwaiter: {failure}")
-        return 2
+        leave(serve_or_run(sys.argv[1:], settings))
     except BrokenPipeError:  # Nobody read the result, so it has no receipt.
-        os._exit(2)  # Python's own exit would try the write again.
+        pass
+    except OSError as error:  # Such as a full disk under stdout.
+        to_stderr(f"dumbwaiter: {error}")
+    except Exception as error:
+        to_stderr(f"dumbwaiter: {as_failure(error, settings)}")
+    leave(2)
+
+
+def serve_or_run(argv: Strings, settings: Settings) -> int:
+    """Does what the arguments ask for, and returns the exit status."""
+    if not argv:
+        if sys.stdin.isatty():
+            to_stderr("dumbwaiter: this is the MCP server, on stdio. For commands, see --help.")
+        run_server(settings)
+    options = parse_command(argv)
+    if options.command == "skill":
+        print(SKILL, end="", flush=True)
+        return 0
+    return run_command(options, settings)
 
 
 def parse_command(argv: Strings) -> Any:
@@ -8886,12 +8896,9 @@ def print_whole_text(tools: Tools, given: Object) -> int:
     """Prints all of a log or an event as it arrives, and returns the exit status."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing to leave in order.
     arguments = tools.parsed("wait_read", given)
-    try:
+    with suppress(BrokenPipeError):  # The reader has had enough, as `head` and `grep -q` do.
         for line in tools.whole_text(arguments, tools.settings.await_ttl):
-            print(printable(line).rstrip("\n"))
-        sys.stdout.flush()
-    except BrokenPipeError:  # The reader has had enough, as `head` and `grep -q` do.
-        os._exit(0)
+            print(printable(line).rstrip("\n"), flush=True)
     return 0
 
 
@@ -9332,4 +9339,4 @@ def as_format_2(row: Object, asked: Object, memory: Object, outcome: Object) -> 
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

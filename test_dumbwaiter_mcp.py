@@ -1676,7 +1676,7 @@ class Process:
     def __init__(self, environment, revision="2025-11-25", prelude=None, program=None):
         """`prelude` is code to run first. The program is imported, because Python then keeps it compiled."""
         start = f"import sys; sys.path.insert(0, {os.path.dirname(dw.__file__)!r}); import dumbwaiter_mcp as dw"
-        code = f"{prelude or 'pass'}; {start}; sys.exit(dw.main())"
+        code = f"{prelude or 'pass'}; {start}; dw.main()"
         command = [sys.executable, *([program] if program else ["-c", code])]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.child = subprocess.Popen(command, env=bare(environment), **pipes)
@@ -7164,6 +7164,44 @@ class ReadAtTheShellTest(ShellStory):
         child.stdout.readline()
         child.stdout.close()
         self.assertEqual(child.wait(30), 0)
+
+
+class ExitTest(ShellStory):
+    """Python's cleanup can crash a poll that is still inside OpenSSL. Here a stand-in makes it crash every time."""
+
+    def launch(self, *arguments, prelude="", **options):
+        with open(os.path.join(self.bin, "sitecustomize.py"), "w", encoding="utf-8") as file:
+            file.write(f"import atexit, os, sys\natexit.register(os._exit, 139)\n{prelude}")
+        path = os.pathsep.join([self.bin, os.path.dirname(os.path.abspath(dw.__file__))])
+        return super().launch(*arguments, PYTHONPATH=path, **options)
+
+    def test_a_timeout_keeps_its_status_and_its_words(self):
+        out = self.ended(self.launch("wait", self.selector, "pr_merged", "--timeout", "0.1"), 124).out
+        self.assertRegex(out, r"wait id: w_\w+\s*\Z")
+
+    def test_the_skill_is_printed_whole(self):
+        self.assertEqual(self.ended(self.launch("skill"), 0).out.splitlines(), dw.SKILL.splitlines())
+
+    def test_a_log_that_breaks_off_is_printed_as_far_as_it_came(self):
+        job = self.pull.job("test", "failure", log=broken("gear"))
+        wait_id = self.start("checks_failed")["wait_id"]
+        self.fake.fail("/logs", reply(200, b"the first line\n", **{"Content-Length": 1000}))
+        ended = self.ended(self.launch("read", wait_id, f"job-{job.id}"), 2)
+        self.assertEqual(ended.out.splitlines(), ["the first line"])
+        self.assertIn("cut short", ended.err)
+
+    def test_a_bug_is_an_error_and_not_a_failed_wait(self):
+        prelude = "import pathlib; pathlib.Path.cwd = lambda: 1 / 0"
+        err = self.ended(self.launch("list", prelude=prelude, db=""), 2).err
+        self.assertIn("Traceback", err)
+        self.assertIn('Dumbwaiter has a bug ("ZeroDivisionError', err)
+
+    @unittest.skipUnless(os.path.exists("/dev/full"), "needs a full device")
+    def test_a_result_that_cannot_be_written_is_an_error_and_no_bug(self):
+        prelude = "os.dup2(os.open('/dev/full', os.O_WRONLY), 1)"
+        err = self.ended(self.launch("wait", self.selector, "--timeout", "0.1", prelude=prelude), 2).err
+        self.assertIn("No space left on device", err)
+        self.assertNotIn("Traceback", err)
 
 
 class AttentionAtTheShellTest(ShellStory):
