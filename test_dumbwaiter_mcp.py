@@ -9469,7 +9469,7 @@ class LoginTest(ShellStory):
         settings = self.logged_in()
         self.stand_in("gh", "echo not-logged-in; exit 1")
         self.stand_in("glab", "exit 0")
-        server = self.serve(**settings)
+        server = self.serve(**settings, poll_min_secs=60)  # It asks at each poll, so each start is to make only one.
         for selector in ["acme/widgets#42", "acme/widgets!42"] * 2:
             self.assertEqual(self.tokens_sent(server, selector), {""})
         self.assertEqual(len(self.asked()), 4)
