@@ -1674,9 +1674,9 @@ class Process:
     """The real server, as a host sees it."""
 
     def __init__(self, environment, revision="2025-11-25", prelude=None, program=None):
-        """`prelude` is code to run first. The program is imported, because Python then keeps it compiled."""
+        """`prelude` is code to run before main(). The program is imported, because Python then keeps it compiled."""
         start = f"import sys; sys.path.insert(0, {os.path.dirname(dw.__file__)!r}); import dumbwaiter_mcp as dw"
-        code = f"{prelude or 'pass'}; {start}; dw.main()"
+        code = f"{start}; {prelude or 'pass'}; dw.main()"
         command = [sys.executable, *([program] if program else ["-c", code])]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.child = subprocess.Popen(command, env=bare(environment), **pipes)
@@ -9923,7 +9923,8 @@ class FaultsTest(Story):
     def test_each_limit_holds_under_a_cap_on_memory(self):
         cap = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (200 << 20,) * 2)"
         cap += "; import threading; threading.stack_size(1 << 20)"  # The cap counts a stack that is never touched.
-        server = self.spawn(prelude=cap, poll_min_secs=0.1)
+        unhurried = f"dw.LOG_SECS = {PATIENCE}"  # This is about memory, and a busy machine reads the log slowly.
+        server = self.spawn(prelude=f"{cap}; {unhurried}", poll_min_secs=0.1)
         for _ in range(250):
             server.child.stdin.write(b"x" * (1 << 20))
         server.write(b"")
