@@ -7955,7 +7955,6 @@ class Settings:
     def __init__(self, environ: Object) -> None:
         self.env = {name: value.strip() for name, value in environ.items() if is_set(value)}
         self.mistake: str | None = None  # Of a variable that every host needs.
-        self.db = os.path.abspath(os.path.expanduser(self.env.get("DUMBWAITER_DB", DEFAULT_DB)))
         self.await_ttl = self.read("DUMBWAITER_AWAIT_TTL_SECS", SECONDS, 900)
         # The minimum's default gives way to the maximum, and that to a minimum that is set.
         most = self.read("DUMBWAITER_POLL_MAX_SECS", SECONDS, 30)
@@ -7975,6 +7974,11 @@ class Settings:
             name: Account(host, self.env, may_log_in, self.mistake)
             for name, host in HOSTS.items()
         }
+
+    @functools.cached_property  # It needs the working folder, which --help can do without.
+    def db(self) -> str:
+        path: str = self.env.get("DUMBWAITER_DB", DEFAULT_DB)
+        return os.path.abspath(os.path.expanduser(path))
 
     def read(self, name: str, kind: Argument, default: Json = False) -> Json:
         """Returns a variable, through one of the parsers of arguments (section 22)."""

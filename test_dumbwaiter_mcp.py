@@ -7182,6 +7182,13 @@ class ExitTest(ShellStory):
     def test_the_skill_is_printed_whole(self):
         self.assertEqual(self.ended(self.launch("skill"), 0).out.splitlines(), dw.SKILL.splitlines())
 
+    @unittest.skipUnless(os.name == "posix", "needs to delete the folder that it runs in")
+    def test_what_needs_no_database_works_in_a_folder_that_is_gone(self):
+        prelude = "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')"
+        for command in "--version", "--help", "skill":
+            child = self.launch(command, prelude=f"atexit.unregister(os._exit); {prelude}", db="")
+            self.assertIn("dumbwaiter", self.ended(child, 0).out)
+
     def test_a_log_that_breaks_off_is_printed_as_far_as_it_came(self):
         job = self.pull.job("test", "failure", log=broken("gear"))
         wait_id = self.start("checks_failed")["wait_id"]
