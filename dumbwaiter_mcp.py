@@ -411,7 +411,7 @@ def leave(status: int) -> NoReturn:
     """Exits at once. It is the only way out once a Worker has started.
 
     Python's own exit frees OpenSSL's tables, which crashes a thread that is still using them. The
-    store is safe from a sudden end. Buffered output is not, so every print flushes.
+    store is safe from a sudden end. Buffered output is not, so whoever prints must flush.
     """
     os._exit(status)
 
@@ -8901,8 +8901,11 @@ def print_whole_text(tools: Tools, given: Object) -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # There is nothing to leave in order.
     arguments = tools.parsed("wait_read", given)
     with suppress(BrokenPipeError):  # The reader has had enough, as `head` and `grep -q` do.
-        for line in tools.whole_text(arguments, tools.settings.await_ttl):
-            print(printable(line).rstrip("\n"), flush=True)
+        try:
+            for line in tools.whole_text(arguments, tools.settings.await_ttl):
+                print(printable(line).rstrip("\n"))
+        finally:
+            sys.stdout.flush()  # Also what came of a log that broke off.
     return 0
 
 
